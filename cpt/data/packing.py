@@ -1,0 +1,40 @@
+"""A domain's training text, packed into rows."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cpt.data.rows import PADDING, Rows
+from cpt.data.spans import Spans, span_lengths
+from cpt.data.store import TokenStore
+
+
+class PackedText:
+    """The store without its held-out gaps, cut every `seq_len` targets. Only the last row has padding."""
+
+    def __init__(self, store: TokenStore, gaps: Spans, seq_len: int) -> None:
+        self.store, self.seq_len = store, seq_len
+        # Text offsets count training targets only; adding the gaps before one gives its place in the store.
+        self._skipped = np.concatenate([[0], np.cumsum(span_lengths(gaps))])
+        self._gap_offsets = store.starts(gaps["document"]) + gaps["start"] - self._skipped[:-1]
+        self.tokens = len(store.tokens) - int(self._skipped[-1])
+        documents, owners = np.unique(gaps["document"], return_inverse=True)
+        held_out = np.bincount(owners, span_lengths(gaps), len(documents))
+        self.documents = len(store) - int((held_out == store.ends[documents] - store.starts(documents)).sum())
+
+    def __len__(self) -> int:
+        return -(-self.tokens // self.seq_len)
+
+    def rows(self, numbers: NDArray[np.int64]) -> Rows:
+        columns = np.arange(self.seq_len)
+        offsets = numbers[:, None] * self.seq_len + columns
+        padding = offsets >= self.tokens
+        offsets = np.minimum(offsets, self.tokens - 1)
+        places = offsets + self._skipped[np.searchsorted(self._gap_offsets, offsets, "right")]
+
+        opens_document = places == self.store.starts(np.searchsorted(self.store.ends, places, "right"))
+        after_gap = np.diff(places, prepend=-1) > 1
+        restarts = (opens_document | after_gap) & ~padding
+        positions = columns - np.maximum.accumulate(np.where(restarts, columns, 0), axis=1)
+        inputs = np.where(opens_document, self.store.start_token, self.store.tokens[places - 1])
+        targets = np.where(padding, PADDING, self.store.tokens[places].astype(np.int64))
+        return Rows.from_arrays(inputs, targets, positions)

@@ -1,0 +1,95 @@
+"""The settings that say where text is and how much of it to train on."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from cpt.errors import require
+
+Format = Literal["text", "json", "csv", "tsv", "parquet"]
+Split = Literal["file", "paragraph", "line"]
+
+
+@dataclass
+class Source:
+    """Some text, and how to read it.
+
+    Args:
+        path: A file, a folder or a glob.
+        name: What the results call it. Default: the file's or folder's name.
+        text_field: The field that holds a record's text. Default: `text`, or the only field that could.
+        group_field: The field that holds a record's group. Default: `group`, or the first subfolder.
+        format: How to read every file. Default: by each file's ending.
+        split: What one document of a plain text file is.
+        encoding: How the files' bytes become text.
+    """
+
+    path: str
+    name: str = ""
+    text_field: str | None = None
+    group_field: str | None = None
+    format: Format | None = None
+    split: Split = "file"
+    encoding: str = "utf-8-sig"
+
+    def __post_init__(self) -> None:
+        self.path = str(self.path)
+        require(bool(self.path), "A domain or watch set has an empty `path`.")
+        self.name = self.name or _name_from(self.path)
+
+
+@dataclass
+class Domain(Source):
+    """Text to train on. Give at most one of `steps`, `tokens` and `epochs`; the default is one pass.
+
+    Args:
+        eval_path: Text to score this domain on, whole. Default: text held out from `path`.
+        steps: Optimizer steps to train for.
+        tokens: Tokens of the domain's own text to train on, replay not counted.
+        epochs: Passes over the domain's text.
+    """
+
+    eval_path: str | None = None
+    steps: int | None = None
+    tokens: int | float | None = None
+    epochs: int | float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        lengths = {"steps": self.steps, "tokens": self.tokens, "epochs": self.epochs}
+        given = {key: value for key, value in lengths.items() if value is not None}
+        require(len(given) < 2, f"Domain {self.name!r} sets {' and '.join(given)}: give only one.")
+        for key, value in given.items():
+            require(0 < value < float("inf"), f"Domain {self.name!r}: `{key}` must be above 0, not {value}.")
+
+
+def check_names(sources: list[Source]) -> None:
+    """Names become folders and keys of the results, on file systems that may ignore letter case."""
+    paths: dict[str, str] = {}
+    for source in sources:
+        name, folded = source.name, source.name.casefold()
+        require(
+            re.fullmatch(r'[^./\\:*?"<>|\x00-\x1f][^/\\:*?"<>|\x00-\x1f]*', name) is not None
+            and len(name.encode(errors="replace")) <= 200,
+            f"The name {name!r} can't be a folder's name. Give {source.path} another `name`.",
+        )
+        require(folded != "base", f"'base' names the untrained model. Give {source.path} another `name`.")
+        require(
+            folded not in paths,
+            f"The name {name!r} is repeated: for {paths.get(folded)} and {source.path}. "
+            "Give each domain and watch set its own `name`.",
+        )
+        paths[folded] = source.path
+
+
+def _name_from(path: str) -> str:
+    """The last part of the path that isn't a pattern, without a file's endings."""
+    whole = Path(path).expanduser().absolute()
+    if whole.is_dir():
+        return whole.resolve().name.lstrip(".") or "text"
+    for part in reversed(whole.parts):
+        stem = re.sub(r"(\.\w+)?(\.(gz|bz2|xz|zst))?$", "", part, count=1, flags=re.IGNORECASE)
+        if name := re.split(r"[*?]", stem)[0].strip("._-/\\ "):
+            return name
+    return "text"

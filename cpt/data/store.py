@@ -1,0 +1,145 @@
+"""The token cache: each source is tokenized once, into memory-mapped files keyed by content."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from cpt.bars import progress_bar
+from cpt.data.documents import Documents
+from cpt.data.tokenizing import Tokenizer, tokenize
+from cpt.disk import flush_folder
+from cpt.errors import UserError
+
+LAYOUT = 1  # part of the key: raise it when the same files would be stored differently
+MAX_GROUPS = 4096  # later groups count as unlabelled, so that a field of unique ids can't fill memory
+BLOCK_DOCUMENTS = 2**18
+COLUMNS = {"ends": np.int64, "hashes": np.uint64, "bytes": np.int64, "groups": np.uint16}
+
+
+class Block(NamedTuple):
+    """Consecutive documents: their numbers, content hashes and lengths in targets."""
+
+    documents: NDArray[np.int64]
+    hashes: NDArray[np.uint64]
+    lengths: NDArray[np.int64]
+
+
+class TokenStore:
+    """Every document's targets (its tokens, then EOS), end to end in file order."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        about = json.loads((folder / "about.json").read_text())
+        self.start_token: int = about["start_token"]
+        self.group_names: list[str] = about["group_names"]
+        self.empty_records: int = about["empty_records"]
+        self.skipped_files: int = about["skipped_files"]
+        self.tokens = self._map("tokens", about["token_type"])
+        self.ends, self.hashes, self.bytes, self.groups = (self._map(*column) for column in COLUMNS.items())
+        self._sorted_hashes = self._map("sorted_hashes", np.uint64)
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return TokenStore, (self.folder,)  # a copy maps the files again instead of holding their content
+
+    def _map(self, name: str, dtype: Any) -> NDArray[Any]:
+        return np.asarray(np.memmap(self.folder / name, dtype=dtype, mode="r"))
+
+    def starts(self, documents: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.where(documents > 0, self.ends[documents - 1], 0)
+
+    def blocks(self) -> Iterator[Block]:
+        for first in range(0, len(self), BLOCK_DOCUMENTS):
+            documents = np.arange(first, min(first + BLOCK_DOCUMENTS, len(self)))
+            yield Block(documents, self.hashes[documents], self.ends[documents] - self.starts(documents))
+
+    def contains(self, hashes: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        places = np.searchsorted(self._sorted_hashes, hashes)
+        return self._sorted_hashes[np.minimum(places, len(self) - 1)] == hashes
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cpt"
+
+
+def open_store(documents: Documents, tokenizer: Tokenizer, cache: Path, show_progress: bool) -> TokenStore:
+    """The documents' store, built now if the cache lacks it."""
+    folder = cache / _cache_key(documents, tokenizer)
+    if not folder.exists():
+        unfinished = folder.with_suffix(".unfinished")
+        try:
+            cache.mkdir(parents=True, exist_ok=True, mode=0o700)  # tokens are the user's text
+            with FileLock(folder.with_suffix(".lock")):
+                if not folder.exists():
+                    unfinished.mkdir(exist_ok=True)
+                    try:
+                        _write(unfinished, documents, tokenizer, show_progress)
+                        unfinished.rename(folder)
+                    finally:
+                        shutil.rmtree(unfinished, ignore_errors=True)
+        except OSError as error:
+            raise UserError(f"Can't write to `data.cache_dir`, {cache}: {error.strerror}.") from error
+    return TokenStore(folder)
+
+
+def _cache_key(documents: Documents, tokenizer: Tokenizer) -> str:
+    source = documents.source
+    reading = (source.text_field, source.group_field, source.split, source.encoding)
+    key = xxhash.xxh3_128(repr((LAYOUT, tokenizer.fingerprint, reading, documents.listing.skipped)).encode())
+    for file in documents.listing.files:
+        key.update(repr((file.format, file.subfolder, file.path.stat().st_size)).encode())
+        with file.path.open("rb") as stream:
+            while block := stream.read(2**20):
+                key.update(block)
+    return key.hexdigest()
+
+
+def _write(folder: Path, documents: Documents, tokenizer: Tokenizer, show_progress: bool) -> None:
+    token_type = "uint16" if tokenizer.size <= 2**16 else "uint32"
+    group_numbers, written = {"": 0}, 0
+
+    def append(name: str, values: list[int], dtype: Any) -> None:
+        with (folder / name).open("ab" if written else "wb") as stream:
+            stream.write(np.array(values, dtype=dtype).data)
+
+    with progress_bar(f"tokenizing {documents.source.name}", None, "tok", show_progress) as bar:
+        for pieces, encoded in tokenize(documents, tokenizer):
+            tokens: list[int] = []
+            columns: dict[str, list[int]] = {name: [] for name in COLUMNS}
+            for (_, ending), piece_tokens in zip(pieces, encoded, strict=True):
+                tokens += piece_tokens
+                if ending is not None:
+                    tokens.append(tokenizer.eos)
+                    if len(group_numbers) < MAX_GROUPS:
+                        group_numbers.setdefault(ending.group, len(group_numbers))
+                    columns["ends"].append(written + len(tokens))
+                    columns["hashes"].append(ending.content_hash)
+                    columns["bytes"].append(ending.utf8_bytes)
+                    columns["groups"].append(group_numbers.get(ending.group, 0))
+            append("tokens", tokens, token_type)
+            for name, dtype in COLUMNS.items():
+                append(name, columns[name], dtype)
+            written += len(tokens)
+            bar.update(len(tokens))
+
+    sorted_hashes = np.memmap(shutil.copy(folder / "hashes", folder / "sorted_hashes"), dtype=np.uint64)
+    sorted_hashes.sort()
+    about = {
+        "token_type": token_type,
+        "start_token": tokenizer.start,
+        "group_names": list(group_numbers),
+        "empty_records": documents.empty_records,
+        "skipped_files": documents.listing.skipped,
+    }
+    (folder / "about.json").write_text(json.dumps(about))
+    flush_folder(folder)
