@@ -1,7 +1,7 @@
 """Which rows each optimizer step gets, as a function of the seed and the step's number alone."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -78,10 +78,14 @@ class Plan:
             else:
                 own_rows = _rows_asked_for(domain, text)
                 steps = math.floor((own_rows - 1) / (batch_size - replay)) + 1
-            self.stages.append(Stage(domain.name, index, text, len(self), steps, own_rows, batch_size, replay))
+            stage = Stage(domain.name, index, text, len(self), steps, own_rows, batch_size, replay)
+            self.stages.append(stage)
 
     def __len__(self) -> int:
         return sum(stage.steps for stage in self.stages)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, run_step: int) -> Batch:
         if not 0 <= run_step < len(self):

@@ -72,7 +72,7 @@ def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cpt"
 
 
-def open_store(documents: Documents, tokenizer: Tokenizer, cache: Path, show_progress: bool) -> TokenStore:
+def open_store(documents: Documents, tokenizer: Tokenizer, cache: Path, show: bool) -> TokenStore:
     """The documents' store, built now if the cache lacks it."""
     folder = cache / _cache_key(documents, tokenizer)
     if not folder.exists():
@@ -83,7 +83,7 @@ def open_store(documents: Documents, tokenizer: Tokenizer, cache: Path, show_pro
                 if not folder.exists():
                     unfinished.mkdir(exist_ok=True)
                     try:
-                        _write(unfinished, documents, tokenizer, show_progress)
+                        _write(unfinished, documents, tokenizer, show)
                         unfinished.rename(folder)
                     finally:
                         shutil.rmtree(unfinished, ignore_errors=True)
@@ -104,7 +104,7 @@ def _cache_key(documents: Documents, tokenizer: Tokenizer) -> str:
     return key.hexdigest()
 
 
-def _write(folder: Path, documents: Documents, tokenizer: Tokenizer, show_progress: bool) -> None:
+def _write(folder: Path, documents: Documents, tokenizer: Tokenizer, show: bool) -> None:
     token_type = "uint16" if tokenizer.size <= 2**16 else "uint32"
     group_numbers, written = {"": 0}, 0
 
@@ -112,7 +112,7 @@ def _write(folder: Path, documents: Documents, tokenizer: Tokenizer, show_progre
         with (folder / name).open("ab" if written else "wb") as stream:
             stream.write(np.array(values, dtype=dtype).data)
 
-    with progress_bar(f"tokenizing {documents.source.name}", None, "tok", show_progress) as bar:
+    with progress_bar(f"tokenizing {documents.source.name}", None, "tok", show) as bar:
         for pieces, encoded in tokenize(documents, tokenizer):
             tokens: list[int] = []
             columns: dict[str, list[int]] = {name: [] for name in COLUMNS}

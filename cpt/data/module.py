@@ -1,0 +1,107 @@
+"""The LightningDataModule: one stream through all the domains, with one batch for each optimizer step."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+from lightning import LightningDataModule, Trainer
+
+from cpt.data.corpus import Corpus, CorpusFiles, build_corpus
+from cpt.data.plan import Plan
+from cpt.data.sources import Domain, Source, check_names
+from cpt.data.store import default_cache, open_store
+from cpt.errors import require
+from cpt.lm.pretrained import Pretrained
+
+DEFAULT_SEQ_LEN = 512
+
+
+class Domains(LightningDataModule):
+    corpus: Corpus
+    plan: Plan
+
+    def __init__(
+        self,
+        domains: Sequence[Domain | str],
+        watch: Sequence[Source | str] = (),
+        seq_len: int | None = None,
+        batch_size: int = 16,
+        micro_batch_size: int | None = None,
+        eval_share: float = 0.05,
+        eval_tokens: int = 262_144,
+        cache_dir: str | None = None,
+    ) -> None:
+        """The text of a run.
+
+        Args:
+            domains: The text to train on, in order. Each is a path, or `{path: ..., name: ..., steps: ...}`.
+            watch: Text that is scored at every stage, and never trained on.
+            seq_len: Targets in a row. Default: 512, or the model's context if that is shorter.
+            batch_size: Rows in one optimizer step, replay included.
+            micro_batch_size: Rows run at once. It changes memory and speed, not the result. Default: by
+                the sizes of the model and the device.
+            eval_share: The share of a domain that is held out, unless it has an `eval_path`.
+            eval_tokens: About the most tokens held out from one domain.
+            cache_dir: Where tokenized text is kept. Default: `cpt` in the user's cache folder.
+        """
+        super().__init__()
+        require(not isinstance(domains, str) and bool(domains), "`data.domains` needs a list of domains.")
+        require(not isinstance(watch, str), "`data.watch` needs a list.")
+        sizes = {"seq_len": seq_len, "batch_size": batch_size, "micro_batch_size": micro_batch_size}
+        for key, size in {**sizes, "eval_tokens": eval_tokens}.items():
+            require(size is None or size > 0, f"`data.{key}` must be above 0, not {size}.")
+        require(0 < eval_share <= 0.5, f"`data.eval_share` must be above 0 and up to 0.5, not {eval_share}.")
+        self.domains = [entry if isinstance(entry, Domain) else Domain(entry) for entry in domains]
+        self.watch = [entry if isinstance(entry, Source) else Source(entry) for entry in watch]
+        check_names([*self.domains, *self.watch])
+        self.seq_len, self.batch_size, self.micro_batch_size = seq_len, batch_size, micro_batch_size
+        self.eval_share, self.eval_tokens = eval_share, eval_tokens
+        self.cache_dir = default_cache() if cache_dir is None else Path(cache_dir).expanduser()
+
+    @property
+    def seed(self) -> int:
+        """What `seed_everything` set, or 0."""
+        return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+    def prepare(self, model: Pretrained, show_progress: bool) -> None:
+        """Checks, tokenizes and divides the text. It needs the model's tokenizer, but not its weights."""
+        files = CorpusFiles.find(self.domains, self.watch)
+        context = model.context
+        self.row_length = self.seq_len or min(DEFAULT_SEQ_LEN, context or DEFAULT_SEQ_LEN)
+        require(
+            context is None or self.row_length <= context,
+            f"`data.seq_len` is {self.row_length}, past the context of {model.name}, {context} tokens.",
+        )
+        stores = partial(open_store, tokenizer=model.tokenizer, cache=self.cache_dir, show=show_progress)
+        self.corpus = build_corpus(
+            files, stores, model.tokenizer, self.row_length, self.eval_share, self.eval_tokens
+        )
+        self.reserve_for_replay(0.0)
+
+    def reserve_for_replay(self, fraction: float) -> None:
+        """Leaves this share of each batch for a callback to fill, from the second domain on."""
+        self.plan = Plan(self.domains, self.corpus.training, self.batch_size, fraction, self.seed)
+
+    def setup(self, stage: str) -> None:
+        assert self.trainer is not None
+        model = cast(Pretrained, self.trainer.lightning_module.pretrained)
+        self.prepare(model, show_progress=self.trainer.progress_bar_callback is not None)
+
+    def train_dataloader(self) -> Plan:
+        return self.plan
+
+    def val_dataloader(self) -> Any:
+        """During `fit`, the Evaluation callback does the scoring instead."""
+        assert self.trainer is not None
+        return [] if self.trainer.state.fn == "fit" else self.corpus.eval_sets.values()
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        return batch  # rows move a micro-batch at a time
+
+
+def domains_of(trainer: Trainer) -> Domains:
+    data = getattr(trainer, "datamodule", None)
+    require(isinstance(data, Domains), "Give the trainer a `cpt.Domains` as its data module.")
+    return cast(Domains, data)

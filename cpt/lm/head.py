@@ -1,0 +1,178 @@
+"""The output head and the loss in one pass, a chunk of tokens at a time, so logits are never kept whole.
+
+A target is the top k of a distribution plus its tail, and a real token is the case k = 1. So the softmax
+over the vocabulary is needed only as k + 1 classes. The k are computed in float32, which keeps the loss and
+its largest gradients precise even when the tail's matrix products run in bfloat16.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+# A low-precision sum drifts as it grows, so the head's gradient moves to float32 after this many chunks.
+CHUNKS_IN_A_SUM = 16
+
+
+class Targets(NamedTuple):
+    """For each position, k distinct tokens and their probabilities. What is left over is the tail's."""
+
+    tokens: Tensor
+    probabilities: Tensor
+
+    @staticmethod
+    def real(tokens: Tensor) -> "Targets":
+        return Targets(tokens[:, None], torch.ones(len(tokens), 1, device=tokens.device))
+
+    def with_tail(self) -> Tensor:
+        tail = (1 - self.probabilities.sum(-1, keepdim=True)).clamp(min=0)
+        return torch.cat([self.probabilities, tail], -1)
+
+
+class Judged(NamedTuple):
+    """For each position: the loss, and whether and how surely the first target token was predicted."""
+
+    nats: Tensor
+    correct: Tensor
+    confidence: Tensor
+
+
+@dataclass(frozen=True)
+class LogitMap:
+    """What a model does to its head's output: a scale (Granite, Cohere), then a soft cap (Gemma 2)."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, raw: Tensor) -> Tensor:
+        return raw * self.scale if self.cap is None else (raw * (self.scale / self.cap)).tanh() * self.cap
+
+
+def judge_logits(logits: Tensor, targets: Targets) -> tuple[Tensor, Judged]:
+    """The summed loss and its details from whole logits, for models whose head can't be fused."""
+    logits = logits.float()
+    others = logits.scatter(-1, targets.tokens, -math.inf)
+    judged, _ = _judge(logits.gather(-1, targets.tokens), others.logsumexp(-1), others.amax(-1), targets)
+    return judged.nats.sum(), Judged(*(values.detach() for values in judged))
+
+
+def _judge(chosen: Tensor, tail: Tensor, best_other: Tensor, targets: Targets) -> tuple[Judged, Tensor]:
+    """From the k targets' logits and the others' log-sum-exp. Also gives the k + 1 probabilities."""
+    log_probabilities = torch.cat([chosen, tail[:, None]], -1).log_softmax(-1)
+    nats = -(targets.with_tail() * log_probabilities).sum(-1)
+    correct = (chosen[:, 0] > best_other) & (chosen[:, 0] == chosen.amax(-1))
+    probabilities = log_probabilities.exp()
+    return Judged(nats, correct, probabilities[:, 0]), probabilities
+
+
+class FusedHead:
+    """A head made ready for its present weights. Make another when they change."""
+
+    def __init__(self, linear: nn.Linear, logit_map: LogitMap, dtype: torch.dtype) -> None:
+        self.linear, self.logit_map = linear, logit_map
+        weight = linear.weight.detach()
+        # Some models' logits share an offset near 1,000, where bfloat16 steps by 8. Softmax ignores an
+        # offset, so take out the mean row. A soft cap does see it, but capped models have none.
+        self.centre = weight.mean(0) if logit_map.cap is None else weight.new_zeros(weight.shape[1])
+        self.weight = torch.sub(weight, self.centre, out=torch.empty_like(weight, dtype=dtype))
+        self.bias = None if linear.bias is None else linear.bias.detach()
+        # On a CPU, a chunk should stay in the cache, yet be long enough to repay reading the weights.
+        self.chunk = min(max(256, weight.shape[1]), 1024) if weight.is_cpu else 4096
+
+    def __call__(self, hidden: Tensor, targets: Targets) -> tuple[Tensor, Judged]:
+        """The summed loss, which carries the gradient, and its details, which don't."""
+        with torch.autocast(hidden.device.type, enabled=False):
+            if not torch.is_grad_enabled():
+                judged = self.run(hidden.float(), targets, None)
+                return judged.nats.sum(), judged
+            weight, bias = self.linear.weight, self.linear.bias
+            total, *details = _LossWithGradients.apply(hidden.float(), weight, bias, self, targets)
+            return total, Judged(*details)
+
+    def run(self, hidden: Tensor, targets: Targets, gradients: "_Gradients | None") -> Judged:
+        shape = (min(self.chunk, len(hidden)), len(self.weight))
+        logits, shares = self.weight.new_empty(shape), self.weight.new_empty(shape)
+        parts = []
+        for first in range(0, len(hidden), self.chunk):
+            span = slice(first, first + self.chunk)
+            states, aims = hidden[span], Targets(targets.tokens[span], targets.probabilities[span])
+            rows = self.linear.weight.detach()[aims.tokens] - self.centre
+            chosen = (rows * states[:, None]).sum(-1)
+            chosen = self.logit_map(chosen if self.bias is None else chosen + self.bias[aims.tokens])
+
+            others = self._logits(states, out=logits[: len(states)])
+            others.scatter_(-1, aims.tokens, -math.inf)
+            best_other = others.amax(-1).float()
+            tail_shares = torch.softmax(others, -1, out=shares[: len(states)])
+            # The largest share is exp(best - logsumexp), which gives the latter without another pass of exp.
+            tail = best_other - tail_shares.amax(-1).float().log()
+            judged, probabilities = _judge(chosen, tail, best_other, aims)
+            parts.append(judged)
+
+            if gradients is not None:
+                errors = (probabilities - aims.with_tail()) * self.logit_map.scale
+                if (cap := self.logit_map.cap) is not None:
+                    errors[:, :-1] *= 1 - (chosen / cap).square()
+                    tail_shares *= others.div_(cap).square_().clamp_(max=1).neg_().add_(1)
+                gradients.add_chosen(span, states, aims.tokens, rows, errors[:, :-1])
+                gradients.add_tail(span, states, tail_shares, self.weight, errors[:, -1:])
+        return Judged(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _logits(self, states: Tensor, out: Tensor) -> Tensor:
+        scale = self.logit_map.scale / (self.logit_map.cap or 1)
+        torch.mm((states * scale).to(out.dtype), self.weight.T, out=out)
+        if self.bias is not None:
+            out += (self.bias * scale).to(out.dtype)
+        return out if self.logit_map.cap is None else out.tanh_().mul_(self.logit_map.cap)
+
+
+class _Gradients:
+    """Sums the loss's gradients chunk by chunk. `errors` are its gradients for the k + 1 classes."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self.hidden, self.weight = torch.empty_like(hidden), torch.zeros_like(weight)
+        self.bias = None if bias is None else torch.zeros_like(bias)
+        self._partial: Tensor | None = None
+        self._chunks = 0
+
+    def add_chosen(self, span: slice, states: Tensor, tokens: Tensor, rows: Tensor, errors: Tensor) -> None:
+        self.hidden[span] = (errors[..., None] * rows).sum(1)
+        self.weight.index_add_(0, tokens.flatten(), (errors[..., None] * states[:, None]).flatten(0, 1))
+        if self.bias is not None:
+            self.bias.index_add_(0, tokens.flatten(), errors.flatten())
+
+    def add_tail(self, span: slice, states: Tensor, shares: Tensor, weight: Tensor, errors: Tensor) -> None:
+        # The errors scale the narrow side of each product, which saves a pass over the logits.
+        self.hidden[span] += errors * (shares @ weight)
+        scaled = (errors * states).to(shares.dtype)
+        if self.bias is not None:
+            self.bias += errors[:, 0].to(shares.dtype) @ shares
+        if shares.dtype == self.weight.dtype:
+            self.weight.addmm_(shares.T, scaled)
+            return
+        self._partial = shares.T @ scaled if self._partial is None else self._partial.addmm_(shares.T, scaled)
+        self._chunks += 1
+        if self._chunks % CHUNKS_IN_A_SUM == 0 or span.stop >= len(self.hidden):
+            self.weight += self._partial
+            self._partial = None
+
+
+class _LossWithGradients(torch.autograd.Function):
+    """Finds the gradients while each chunk's logits are at hand, so backward has only to scale them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: FusedHead, targets: Targets
+    ) -> tuple[Tensor, ...]:
+        ctx.gradients = _Gradients(hidden, weight, bias)
+        judged = head.run(hidden, targets, ctx.gradients)
+        ctx.mark_non_differentiable(*judged)
+        return judged.nats.sum(), *judged
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        found = (ctx.gradients.hidden, ctx.gradients.weight, ctx.gradients.bias)
+        del ctx.gradients  # autograd can then keep these tensors instead of copying them
+        return *(None if gradient is None else gradient.mul_(scale) for gradient in found), None, None

@@ -1,0 +1,31 @@
+"""How many tokens to run at once."""
+
+import torch
+
+from cpt.lm.model import LanguageModel
+
+CPU_BUDGET = 2**30  # bytes of activations
+CPU_TOKENS = 2048  # larger micro-batches are no faster on a CPU
+GPU_SHARE = 0.5  # of the memory that the weights and the optimizer leave
+BYTES_FOR_A_PARAMETER = 18  # float32 weight, gradient and two moments, and a 16-bit copy
+BYTES_FOR_A_UNIT = 80  # what a layer keeps for backward, for each token and unit of its width
+BYTES_FOR_A_LOGIT = 20
+
+
+def micro_batch_tokens(lm: LanguageModel) -> int:
+    """From the sizes of the model and the device, never from what is free now, so that runs repeat."""
+    model = lm.model
+    vocabulary, width = model.get_input_embeddings().weight.shape
+    config = model.config.get_text_config()
+    width, layers = getattr(config, "hidden_size", width), getattr(config, "num_hidden_layers", 1)
+    if model.is_gradient_checkpointing:
+        token_bytes = width * (4 * layers + BYTES_FOR_A_UNIT)
+    else:
+        token_bytes = width * layers * BYTES_FOR_A_UNIT
+    if lm.logit_map is None:
+        token_bytes += vocabulary * BYTES_FOR_A_LOGIT
+
+    if model.device.type != "cuda":
+        return max(1, min(CPU_TOKENS, CPU_BUDGET // token_bytes))
+    memory = torch.cuda.get_device_properties(model.device).total_memory
+    return max(1, int(GPU_SHARE * (memory - BYTES_FOR_A_PARAMETER * model.num_parameters()) / token_bytes))

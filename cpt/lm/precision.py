@@ -1,0 +1,109 @@
+"""The ways to mix precisions, and the probe that finds the fastest true one for a model.
+
+Plain bfloat16 autocast gives some models a wrong loss and a useless gradient, without any error.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+LOSS_TOLERANCE = 0.01  # nats
+GRADIENT_TOLERANCE = 0.1  # of the gradient's length, which makes a cosine of at least 0.995
+SKETCH_COLUMNS = 16
+FP16_LOSS_SCALE = 256.0  # keeps the probe's small gradients from rounding to 0
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    body: torch.dtype = torch.float32
+    head: torch.dtype = torch.float32
+    float32_attention: bool = False
+
+
+FLOAT32 = Precision("float32")
+# Fastest first. The order is fixed, since a choice by timing would differ between runs.
+MIXED: dict[str, list[Precision]] = {
+    "bf16-mixed": [
+        Precision("bf16", torch.bfloat16, torch.bfloat16),
+        Precision("bf16 with float32 attention", torch.bfloat16, torch.bfloat16, float32_attention=True),
+        Precision("float32 with a bf16 head", head=torch.bfloat16),
+    ],
+    # The head stays in float32: in fp16, most of a large vocabulary's probabilities would round to 0.
+    "16-mixed": [
+        Precision("fp16 with a float32 head", torch.float16),
+        Precision("fp16 with float32 attention and head", torch.float16, float32_attention=True),
+    ],
+    "32-true": [],
+}
+
+
+def candidates(setting: str, device: torch.device) -> list[Precision]:
+    """What Lightning's `precision` setting allows on this device, besides float32."""
+    return [] if setting == "bf16-mixed" and not has_fast_bf16(device) else MIXED[setting]
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Emulated bfloat16 is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def first_true(
+    options: Sequence[Precision], model: nn.Module, loss_in: Callable[[Precision], Tensor]
+) -> Precision:
+    """The first option whose loss and gradient agree with float32's."""
+    if not options:
+        return FLOAT32
+    true_loss, true_gradient = _measure(model, loss_in(FLOAT32))
+    for option in options:
+        try:
+            loss, gradient = _measure(model, loss_in(option))
+        except RuntimeError:  # a layer that has no kernel for these types
+            continue
+        error = (gradient - true_gradient).norm() / true_gradient.norm()
+        if abs(loss - true_loss) <= LOSS_TOLERANCE and error <= GRADIENT_TOLERANCE:
+            return option
+    return FLOAT32
+
+
+def _measure(model: nn.Module, loss: Tensor) -> tuple[float, Tensor]:
+    """The loss, and a random projection of its gradient, which keeps distances but not a model's memory."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    sketches = {}
+
+    def sketch(number: int, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        gradient, parameter.grad = parameter.grad, None
+        if gradient.ndim > 1:
+            generator = torch.Generator().manual_seed(number)
+            mix = torch.randn(gradient.shape[-1], SKETCH_COLUMNS, generator=generator)
+            gradient = gradient @ mix.to(gradient.device) / math.sqrt(SKETCH_COLUMNS)
+        sketches[number] = gradient.flatten()
+
+    with ExitStack() as hooks:
+        for number, parameter in enumerate(trained):
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(sketch, number)))
+        (loss * FP16_LOSS_SCALE).backward()
+    return loss.item(), torch.cat([sketches[number] for number in sorted(sketches)])
+
+
+def keep_attention_in_float32(model: nn.Module, keep: bool) -> None:
+    """It stays so until changed, because activation checkpointing runs the layers again during backward."""
+    for module in model.modules():
+        if type(module).__name__.endswith("Attention"):
+            vars(module).pop("forward", None)
+            if keep:
+                module.forward = partial(_without_autocast, module)
+
+
+def _without_autocast(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast(next(module.parameters()).device.type, enabled=False):
+        return type(module).forward(module, *args, **kwargs)
