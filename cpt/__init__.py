@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cpt.allocator import keep_freed_memory as keep_freed_memory
+    from cpt.callbacks.checkpoint import Checkpoint as Checkpoint
     from cpt.callbacks.evaluation import Evaluation as Evaluation
     from cpt.callbacks.export import Export as Export
     from cpt.callbacks.progress import Progress as Progress
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `cpt --help` and `cpt read` don't wait for torch.
 _HOMES = {
+    "Checkpoint": "cpt.callbacks.checkpoint",
     "ContinualLM": "cpt.module",
     "Domain": "cpt.data.sources",
     "Domains": "cpt.data.module",

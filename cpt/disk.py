@@ -1,22 +1,55 @@
 """Writes that a crash leaves either whole or absent."""
 
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from safetensors import SafetensorError
+
+from cpt.errors import UserError, first_line
+
+UNFINISHED = ".unfinished"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a place to write a file or a folder, which becomes `path` once it is whole and on the disk."""
+    unfinished = path.with_name(f".{path.name}{UNFINISHED}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _remove(unfinished)
+        yield unfinished
+        # Without the flush, a power cut can keep the new name and lose the data.
+        for file in unfinished.rglob("*") if unfinished.is_dir() else [unfinished]:
+            if file.is_file():
+                _flush(file)
+        if path.is_dir():
+            outdated = path.with_name(f".{path.name}.outdated{UNFINISHED}")
+            _remove(outdated)
+            path.rename(outdated)
+            unfinished.rename(path)
+            _remove(outdated)
+        else:
+            unfinished.replace(path)
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise UserError(f"Can't write {path}: {cause}. What was saved before is intact.") from error
+    finally:
+        _remove(unfinished)
 
 
 def write_atomically(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f".{path.name}.unfinished")
-    unfinished.write_text(text, encoding="utf-8")
-    _flush(unfinished)
-    unfinished.replace(path)
+    with replacing(path) as unfinished:
+        unfinished.write_text(text, encoding="utf-8")
 
 
-def flush_folder(folder: Path) -> None:
-    """Call before renaming a folder into place: a power cut can otherwise keep the name and lose the data."""
-    for path in folder.rglob("*"):
-        if path.is_file():
-            _flush(path)
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    elif path.exists():
+        path.unlink()
 
 
 def _flush(path: Path) -> None:

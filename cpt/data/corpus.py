@@ -1,10 +1,12 @@
 """All the text of a run: each domain's training rows, and every column of R."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from cpt.data.documents import Documents, skipped_note
+from cpt.data.files import MissingFiles
 from cpt.data.holdout import HeldOut, divide
+from cpt.data.kept import KeptText
 from cpt.data.packing import PackedText
 from cpt.data.sources import Domain, Source
 from cpt.data.store import TokenStore
@@ -15,29 +17,40 @@ from cpt.errors import require
 
 @dataclass
 class Corpus:
-    training: dict[str, PackedText]
-    eval_sets: dict[str, EvalSet]  # the domains in order, then the watch sets
-    notes: list[str]  # what the user should know about how their files were read
+    training: dict[str, PackedText] = field(default_factory=dict)  # without domains whose files are gone
+    held_out: dict[str, HeldOut] = field(default_factory=dict)
+    eval_sets: dict[str, EvalSet] = field(default_factory=dict)  # the domains in order, then the watch sets
+    notes: list[str] = field(default_factory=list)  # what the user should know about their files
 
-    @property
-    def watch(self) -> list[str]:
-        return [name for name in self.eval_sets if name not in self.training]
+    def keep(self, kept: KeptText) -> None:
+        for name, text in self.eval_sets.items():
+            if not kept.has(EvalSet, name):
+                kept.save(name, text)
+        for name, held_out in self.held_out.items():
+            if not kept.has(HeldOut, name):
+                kept.save(name, held_out)
 
 
-@dataclass
 class CorpusFiles:
-    """A run's sources with their files found, so that a wrong path shows before any slow work."""
+    """A run's sources with their files found, so that a wrong path shows before any slow work.
 
-    domains: list[Documents]
-    given: dict[str, Documents]  # evaluation text that the user chose, by the set's name
+    None stands for files that are gone, where the run has kept what it needs of them.
+    """
 
-    @staticmethod
-    def find(domains: Sequence[Domain], watch: Sequence[Source]) -> "CorpusFiles":
+    def __init__(self, domains: Sequence[Domain], watch: Sequence[Source], kept: KeptText | None) -> None:
+        def find(source: Source, spared: bool) -> Documents | None:
+            try:
+                return Documents(source)
+            except MissingFiles:
+                if spared and kept is not None and kept.has(EvalSet, source.name):
+                    return None
+                raise
+
+        self.kept = kept
+        finished = () if kept is None else kept.finished
+        self.domains = {domain.name: find(domain, domain.name in finished) for domain in domains}
         given = [replace(domain, path=domain.eval_path) for domain in domains if domain.eval_path is not None]
-        return CorpusFiles(
-            [Documents(domain) for domain in domains],
-            {source.name: Documents(source) for source in [*given, *watch]},
-        )
+        self.given = {source.name: find(source, True) for source in [*given, *watch]}
 
 
 def build_corpus(
@@ -48,7 +61,7 @@ def build_corpus(
     eval_share: float,
     eval_tokens: int,
 ) -> Corpus:
-    corpus = Corpus({}, {}, [])
+    corpus = Corpus()
 
     def stored(documents: Documents) -> TokenStore:
         store = open_store(documents)
@@ -56,12 +69,15 @@ def build_corpus(
             corpus.notes.append(note)
         return store
 
-    held_out: list[HeldOut] = []
-    for documents in files.domains:
-        name, path, store = documents.source.name, documents.source.path, stored(documents)
-        held_out_tokens = 0 if name in files.given else eval_tokens
-        division = divide(store, eval_share, held_out_tokens, held_out)
-        held_out.append(division.held_out)
+    for name, documents in files.domains.items():
+        if documents is None:
+            assert files.kept is not None
+            corpus.held_out[name] = files.kept.load(HeldOut, name)
+            continue
+        path, store = documents.source.path, stored(documents)
+        most_tokens = 0 if name in files.given else eval_tokens
+        division = divide(store, eval_share, most_tokens, list(corpus.held_out.values()))
+        corpus.held_out[name] = division.held_out
         corpus.training[name] = PackedText(store, division.gaps, seq_len)
         require(
             corpus.training[name].tokens > 0,
@@ -74,16 +90,23 @@ def build_corpus(
                 f"Domain {name!r}: earlier domains train on all of {path}, so none of it can be held out. "
                 "Give `eval_path`.",
             )
-            corpus.eval_sets[name] = EvalSet.of_spans(name, store, division.evaluation, seq_len, tokenizer)
+            corpus.eval_sets[name] = EvalSet.of_spans(store, division.evaluation, seq_len, tokenizer)
 
     for name, documents in files.given.items():
+        if documents is None:
+            continue
         store = stored(documents)
-        corpus.eval_sets[name] = EvalSet.whole(name, store, seq_len, tokenizer)
-        for domain, text in corpus.training.items():
-            if shared := int(text.store.contains(store.hashes).sum()):
+        corpus.eval_sets[name] = EvalSet.whole(store, seq_len, tokenizer)
+        for domain, held_out in corpus.held_out.items():
+            if shared := int(held_out.in_domain(store.hashes).sum()):
                 corpus.notes.append(
                     f"{documents.source.path}: {shared:,} of its {len(store):,} documents are also in domain "
                     f"{domain!r}, so the scores of {name!r} aren't those of unseen text."
                 )
-    corpus.eval_sets = {name: corpus.eval_sets[name] for name in [*corpus.training, *files.given]}
+
+    names = list(files.domains | files.given)
+    for name in names:
+        if name not in corpus.eval_sets and files.kept is not None:
+            corpus.eval_sets[name] = files.kept.load(EvalSet, name)
+    corpus.eval_sets = {name: corpus.eval_sets[name] for name in names}
     return corpus

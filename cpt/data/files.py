@@ -39,6 +39,10 @@ HEAD_BYTES = 8192
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
+class MissingFiles(UserError):
+    """A path matches nothing. A run can go on without the files of a domain that it has finished."""
+
+
 @dataclass(frozen=True)
 class File:
     path: Path
@@ -121,7 +125,8 @@ def _paths(pattern: str) -> tuple[Path, list[Path], int]:
         matches = [root]
     else:
         matches = [Path(match) for match in glob.glob(str(root), recursive=True)]  # noqa: PTH207
-        require(bool(matches), f"{pattern}: no such file or folder.")
+        if not matches:
+            raise MissingFiles(f"{pattern}: no such file or folder.")
         while glob.has_magic(str(root)):
             root = root.parent
 

@@ -20,9 +20,13 @@ WHOLE = np.iinfo(np.int64).max  # the stop of a span that is all of a document, 
 class HeldOut:
     """Text kept out of training, known by its documents' content so that every copy of it is found."""
 
-    store: TokenStore
+    domain_hashes: NDArray[np.uint64]  # of all the domain's documents, sorted
     hashes: NDArray[np.uint64]
     spans: Spans
+
+    def in_domain(self, hashes: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        places = np.searchsorted(self.domain_hashes, hashes)
+        return self.domain_hashes[np.minimum(places, len(self.domain_hashes) - 1)] == hashes
 
     def copies_in(self, store: TokenStore) -> Spans:
         """Every place in `store` that has this text, in file order."""
@@ -54,21 +58,21 @@ def divide(store: TokenStore, share: float, most_tokens: int, earlier: Sequence[
     budget = min(most_tokens, math.ceil(share * len(store.tokens)))
     inherited = np.concatenate([np.empty(0, SPAN), *(held.copies_in(store) for held in earlier)])
     lacking = budget - int(span_lengths(_one_copy(store, inherited)).sum())
-    fresh = _lowest_hashes(store, budget, lacking, [held.store for held in earlier])
-    held_out = HeldOut(store, store.hashes[fresh["document"]], _open_ended(store, fresh))
+    fresh = _lowest_hashes(store, budget, lacking, earlier)
+    held_out = HeldOut(store.sorted_hashes, store.hashes[fresh["document"]], _open_ended(store, fresh))
     gaps = np.sort(np.concatenate([inherited, held_out.copies_in(store)]))
     return Division(held_out, _one_copy(store, gaps), gaps)
 
 
-def _lowest_hashes(store: TokenStore, budget: int, tokens: int, taken: Sequence[TokenStore]) -> Spans:
+def _lowest_hashes(store: TokenStore, budget: int, tokens: int, earlier: Sequence[HeldOut]) -> Spans:
     # A document that would swamp the evaluation text or the domain, such as a book, gives passages instead.
     longest = min(max(budget // 4, LONG_DOCUMENT), len(store.tokens) // 2)
     passage = int(np.clip(budget // 8, *PASSAGE_RANGE))
     lowest = np.empty(0, SPAN)
     for block in store.blocks():
         free = np.ones(len(block.documents), bool)
-        for other in taken:
-            free &= ~other.contains(block.hashes)
+        for other in earlier:
+            free &= ~other.in_domain(block.hashes)
         lengths = block.lengths[free]
         documents = make_spans(block.documents[free], 0, lengths)
         candidates = cut_spans(documents, np.where(lengths > longest, passage, lengths))

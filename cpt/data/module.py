@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
 from lightning import LightningDataModule, Trainer
 
 from cpt.data.corpus import Corpus, CorpusFiles, build_corpus
-from cpt.data.plan import Plan
+from cpt.data.kept import KeptText
+from cpt.data.plan import Needs, Plan, Position, Stage
 from cpt.data.sources import Domain, Source, check_names
 from cpt.data.store import default_cache, open_store
 from cpt.errors import require
@@ -20,7 +21,7 @@ DEFAULT_SEQ_LEN = 512
 
 class Domains(LightningDataModule):
     corpus: Corpus
-    plan: Plan
+    row_length: int
 
     def __init__(
         self,
@@ -39,9 +40,9 @@ class Domains(LightningDataModule):
             domains: The text to train on, in order. Each is a path, or `{path: ..., name: ..., steps: ...}`.
             watch: Text that is scored at every stage, and never trained on.
             seq_len: Targets in a row. Default: 512, or the model's context if that is shorter.
-            batch_size: Rows in one optimizer step, replay included.
-            micro_batch_size: Rows run at once. It changes memory and speed, not the result. Default: by
-                the sizes of the model and the device.
+            batch_size: Rows in one optimizer step, over all devices, replay included.
+            micro_batch_size: Rows that a device runs at once. It changes memory and speed, not the result.
+                By default it follows the sizes of the model and the device.
             eval_share: The share of a domain that is held out, unless it has an `eval_path`.
             eval_tokens: About the most tokens held out from one domain.
             cache_dir: Where tokenized text is kept. Default: `cpt` in the user's cache folder.
@@ -53,21 +54,35 @@ class Domains(LightningDataModule):
         for key, size in {**sizes, "eval_tokens": eval_tokens}.items():
             require(size is None or size > 0, f"`data.{key}` must be above 0, not {size}.")
         require(0 < eval_share <= 0.5, f"`data.eval_share` must be above 0 and up to 0.5, not {eval_share}.")
-        self.domains = [entry if isinstance(entry, Domain) else Domain(entry) for entry in domains]
-        self.watch = [entry if isinstance(entry, Source) else Source(entry) for entry in watch]
+        self.domains = [Domain.of(entry) for entry in domains]
+        self.watch = [Source.of(entry) for entry in watch]
         check_names([*self.domains, *self.watch])
         self.seq_len, self.batch_size, self.micro_batch_size = seq_len, batch_size, micro_batch_size
         self.eval_share, self.eval_tokens = eval_share, eval_tokens
         self.cache_dir = default_cache() if cache_dir is None else Path(cache_dir).expanduser()
+        self.needs, self.start = Needs(), Position()
 
     @property
     def seed(self) -> int:
         """What `seed_everything` set, or 0."""
         return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
-    def prepare(self, model: Pretrained, show_progress: bool) -> None:
+    @property
+    def names(self) -> list[str]:
+        return [domain.name for domain in self.domains]
+
+    def result_settings(self) -> dict[str, Any]:
+        """The settings that decide the result. The text itself is compared by its content."""
+        keys = ("seq_len", "batch_size", "eval_share", "eval_tokens")
+        return {"seed_everything": self.seed, **{f"data.{key}": getattr(self, key) for key in keys}}
+
+    def domain_settings(self) -> dict[str, dict[str, Any]]:
+        keys = ("steps", "tokens", "epochs")
+        return {domain.name: {key: getattr(domain, key) for key in keys} for domain in self.domains}
+
+    def prepare(self, model: Pretrained, show_progress: bool, kept: KeptText | None = None) -> None:
         """Checks, tokenizes and divides the text. It needs the model's tokenizer, but not its weights."""
-        files = CorpusFiles.find(self.domains, self.watch)
+        files = CorpusFiles(self.domains, self.watch, kept)
         context = model.context
         self.row_length = self.seq_len or min(DEFAULT_SEQ_LEN, context or DEFAULT_SEQ_LEN)
         require(
@@ -78,16 +93,23 @@ class Domains(LightningDataModule):
         self.corpus = build_corpus(
             files, stores, model.tokenizer, self.row_length, self.eval_share, self.eval_tokens
         )
-        self.reserve_for_replay(0.0)
+        vars(self).pop("plan", None)
 
-    def reserve_for_replay(self, fraction: float) -> None:
-        """Leaves this share of each batch for a callback to fill, from the second domain on."""
-        self.plan = Plan(self.domains, self.corpus.training, self.batch_size, fraction, self.seed)
-
-    def setup(self, stage: str) -> None:
-        assert self.trainer is not None
-        model = cast(Pretrained, self.trainer.lightning_module.pretrained)
-        self.prepare(model, show_progress=self.trainer.progress_bar_callback is not None)
+    @cached_property
+    def plan(self) -> Plan:
+        stages = [
+            Stage(domain, index, self.corpus.training[domain.name], self.batch_size, self.needs, self.seed)
+            for index, domain in enumerate(self.domains)
+            if index >= self.start.domain
+        ]
+        plan = Plan(stages, self.start)
+        if stages:
+            require(
+                plan.first_step < stages[0].steps,
+                f"Domain {stages[0].name!r} would end after {stages[0].steps} steps, but the checkpoint is at "
+                f"its step {plan.first_step}. Give it more `steps`.",
+            )
+        return plan
 
     def train_dataloader(self) -> Plan:
         return self.plan
@@ -95,7 +117,7 @@ class Domains(LightningDataModule):
     def val_dataloader(self) -> Any:
         """During `fit`, the Evaluation callback does the scoring instead."""
         assert self.trainer is not None
-        return [] if self.trainer.state.fn == "fit" else self.corpus.eval_sets.values()
+        return [] if self.trainer.state.fn == "fit" else self.corpus.eval_sets.keys()
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         return batch  # rows move a micro-batch at a time

@@ -26,11 +26,7 @@ class PackedText:
 
     def rows(self, numbers: NDArray[np.int64]) -> Rows:
         columns = np.arange(self.seq_len)
-        offsets = numbers[:, None] * self.seq_len + columns
-        padding = offsets >= self.tokens
-        offsets = np.minimum(offsets, self.tokens - 1)
-        places = offsets + self._skipped[np.searchsorted(self._gap_offsets, offsets, "right")]
-
+        places, padding = self._places(numbers)
         opens_document = places == self.store.starts(np.searchsorted(self.store.ends, places, "right"))
         after_gap = np.diff(places, prepend=-1) > 1
         restarts = (opens_document | after_gap) & ~padding
@@ -38,3 +34,14 @@ class PackedText:
         inputs = np.where(opens_document, self.store.start_token, self.store.tokens[places - 1])
         targets = np.where(padding, PADDING, self.store.tokens[places].astype(np.int64))
         return Rows.from_arrays(inputs, targets, positions)
+
+    def groups(self, numbers: NDArray[np.int64]) -> list[str]:
+        """The group that most of each row's tokens have."""
+        documents = np.searchsorted(self.store.ends, self._places(numbers)[0], "right")
+        return [self.store.group_names[np.bincount(row).argmax()] for row in self.store.groups[documents]]
+
+    def _places(self, numbers: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """Where the rows' targets stand in the store, and which of them are padding."""
+        wanted = numbers[:, None] * self.seq_len + np.arange(self.seq_len)
+        offsets = np.minimum(wanted, self.tokens - 1)
+        return offsets + self._skipped[np.searchsorted(self._gap_offsets, offsets, "right")], wanted > offsets

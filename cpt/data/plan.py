@@ -1,9 +1,10 @@
 """Which rows each optimizer step gets, as a function of the seed and the step's number alone."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,19 +14,49 @@ from cpt.data.rows import Rows
 from cpt.data.sources import Domain
 from cpt.keyed import make_key, shuffled
 
+PROBE_SHARE = 0.02  # of the rows that a domain trains on
+PROBE_RANGE = (8, 256)  # rows
 
-@dataclass
+
+class Position(NamedTuple):
+    """Where a run stands: the number of finished domains, and the steps and own rows done in the next."""
+
+    domain: int = 0
+    step: int = 0
+    rows: int = 0
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What replay asks of the plan."""
+
+    fraction: float = 0.0  # of each batch, from the second domain on
+    probe: bool = False  # rows of each domain that are never trained on, to steer by
+
+
 class Stage:
     """One domain's part of the run. Steps count from the domain's first."""
 
-    name: str
-    index: int
-    text: PackedText
-    first_step: int
-    steps: int
-    own_rows: int
-    batch_size: int
-    replay_per_step: Fraction  # not always whole: the steps take turns at the extra row
+    def __init__(
+        self, domain: Domain, index: int, text: PackedText, batch_size: int, needs: Needs, seed: int
+    ) -> None:
+        self.name, self.index, self.text, self.batch_size, self.seed = domain.name, index, text, batch_size, seed
+        # Not always whole: the steps take turns at the extra row.
+        self.replay_per_step = Fraction(str(needs.fraction)) * batch_size if index else Fraction(0)
+        self.probe_rows = 0
+        if needs.probe:
+            wanted = np.clip(PROBE_SHARE * self._own_rows(domain), *PROBE_RANGE)
+            self.probe_rows = min(int(wanted), len(text) // 10)
+        self.own_rows = self._own_rows(domain)
+        self.steps = domain.steps or self.step_with_row(self.own_rows - 1) + 1
+
+    @property
+    def distinct_rows(self) -> int:
+        return len(self.text) - self.probe_rows
+
+    @property
+    def replay_rows(self) -> int:
+        return self.replay_rows_before(self.steps)
 
     def replay_rows_before(self, step: int) -> int:
         return math.floor(step * self.replay_per_step)
@@ -33,24 +64,51 @@ class Stage:
     def own_rows_before(self, step: int) -> int:
         return min(self.own_rows, step * self.batch_size - self.replay_rows_before(step))
 
-    @property
-    def replay_rows(self) -> int:
-        return self.replay_rows_before(self.steps)
+    def step_with_row(self, place: int) -> int:
+        return math.floor(place / (self.batch_size - self.replay_per_step))
+
+    def batch(self, step: int) -> "Batch":
+        places = np.arange(self.own_rows_before(step), self.own_rows_before(step + 1))
+        numbers = shuffled(make_key(self.seed, "rows", self.index), places, self.distinct_rows)
+        if self.probe_rows:
+            numbers = self._probe_first(numbers + self.probe_rows)
+        draws = np.arange(self.replay_rows_before(step), self.replay_rows_before(step + 1))
+        return Batch(self, step, numbers, draws, {self.name: self.text.rows(numbers)})
+
+    def probe(self) -> Rows:
+        return self.text.rows(self._probe_first(np.arange(self.probe_rows)))
+
+    def _probe_first(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
+        return shuffled(make_key(self.seed, "probe", self.index), places, len(self.text))
+
+    def _own_rows(self, domain: Domain) -> int:
+        if domain.steps is not None:
+            return math.ceil(domain.steps * (self.batch_size - self.replay_per_step))
+        if domain.tokens is None:
+            return math.ceil(Fraction(str(domain.epochs or 1)) * self.distinct_rows)
+        passes, rest = divmod(math.ceil(domain.tokens), self.text.tokens)
+        return passes * len(self.text) + math.ceil(rest / self.text.seq_len)
 
 
 @dataclass
 class Batch:
-    """One optimizer step's rows."""
+    """One optimizer step's rows. Every rank has all of them, and runs its share."""
 
     stage: Stage
     step: int  # within the stage
     row_numbers: NDArray[np.int64]  # of the domain's own rows, in its packed text
     replay_draws: NDArray[np.int64]  # the places in the stage's stream of replayed rows that this step fills
-    tasks: dict[str, Rows]  # by domain: the current one, and those that replay adds
+    tasks: dict[str, Rows]  # by domain: the current one, then those that replay adds
 
     @property
     def ends_stage(self) -> bool:
         return self.step == self.stage.steps - 1
+
+    @property
+    def position_after(self) -> Position:
+        if self.ends_stage:
+            return Position(self.stage.index + 1)
+        return Position(self.stage.index, self.step + 1, self.stage.own_rows_before(self.step + 1))
 
     @property
     def target_count(self) -> int:
@@ -58,48 +116,16 @@ class Batch:
 
 
 class Plan:
-    """The run as a sequence of batches."""
+    """What is left of the run, as a sequence of batches."""
 
-    def __init__(
-        self,
-        domains: Sequence[Domain],
-        training: dict[str, PackedText],
-        batch_size: int,
-        replay_fraction: float,
-        seed: int,
-    ) -> None:
-        self.seed = seed
-        self.stages: list[Stage] = []
-        for index, domain in enumerate(domains):
-            text = training[domain.name]
-            replay = Fraction(str(replay_fraction)) * batch_size if index else Fraction(0)
-            if domain.steps is not None:
-                steps, own_rows = domain.steps, math.ceil(domain.steps * (batch_size - replay))
-            else:
-                own_rows = _rows_asked_for(domain, text)
-                steps = math.floor((own_rows - 1) / (batch_size - replay)) + 1
-            stage = Stage(domain.name, index, text, len(self), steps, own_rows, batch_size, replay)
-            self.stages.append(stage)
+    def __init__(self, stages: list[Stage], start: Position) -> None:
+        self.stages, self.first_step = stages, start.step
+        if start.step and stages[0].own_rows_before(start.step) != min(start.rows, stages[0].own_rows):
+            self.first_step = stages[0].step_with_row(start.rows)  # a fork with batches of another make-up
 
     def __len__(self) -> int:
-        return sum(stage.steps for stage in self.stages)
+        return sum(stage.steps for stage in self.stages) - self.first_step
 
     def __iter__(self) -> Iterator[Batch]:
-        return map(self.__getitem__, range(len(self)))
-
-    def __getitem__(self, run_step: int) -> Batch:
-        if not 0 <= run_step < len(self):
-            raise IndexError(run_step)
-        stage = next(stage for stage in reversed(self.stages) if stage.first_step <= run_step)
-        step = run_step - stage.first_step
-        places = np.arange(stage.own_rows_before(step), stage.own_rows_before(step + 1))
-        numbers = shuffled(make_key(self.seed, "rows", stage.index), places, len(stage.text))
-        draws = np.arange(stage.replay_rows_before(step), stage.replay_rows_before(step + 1))
-        return Batch(stage, step, numbers, draws, {stage.name: stage.text.rows(numbers)})
-
-
-def _rows_asked_for(domain: Domain, text: PackedText) -> int:
-    if domain.tokens is None:
-        return math.ceil(Fraction(str(domain.epochs or 1)) * len(text))
-    passes, rest = divmod(math.ceil(domain.tokens), text.tokens)
-    return passes * len(text) + math.ceil(rest / text.seq_len)
+        for stage in self.stages:
+            yield from map(stage.batch, range(self.first_step * (stage is self.stages[0]), stage.steps))

@@ -35,9 +35,18 @@ class Rows:
     def split(self, size: int) -> list["Rows"]:
         return [self[first : first + size] for first in range(0, len(self), size)]
 
+    @staticmethod
+    def blank() -> "Rows":
+        """A row with no targets, for a rank that has no work but must keep in step with the others."""
+        return Rows.from_arrays(np.array([[0, 0]]), np.array([[PADDING, PADDING]]), np.array([[0, 1]]))
+
+    @property
+    def target_counts(self) -> Tensor:
+        return (self.targets != PADDING).sum(-1)
+
     @property
     def target_count(self) -> int:
-        return int((self.targets != PADDING).sum())
+        return int(self.target_counts.sum())
 
     @staticmethod
     def join(parts: Sequence["Rows"]) -> "Rows":

@@ -1,9 +1,10 @@
 """The settings that say where text is and how much of it to train on."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
 from cpt.errors import require
 
@@ -37,6 +38,13 @@ class Source:
         self.path = str(self.path)
         require(bool(self.path), "A domain or watch set has an empty `path`.")
         self.name = self.name or _name_from(self.path)
+
+    @classmethod
+    def of(cls, entry: Any) -> Self:
+        """From an entry of a list of sources: a path, a mapping of settings, or a source."""
+        if isinstance(entry, cls):
+            return entry
+        return cls(**entry) if isinstance(entry, Mapping) else cls(entry)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The token cache: each source is tokenized once, into memory-mapped files keyed by content."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from cpt.bars import progress_bar
 from cpt.data.documents import Documents
 from cpt.data.tokenizing import Tokenizer, tokenize
-from cpt.disk import flush_folder
+from cpt.disk import replacing
 from cpt.errors import UserError
 
 LAYOUT = 1  # part of the key: raise it when the same files would be stored differently
@@ -38,19 +39,17 @@ class TokenStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         about = json.loads((folder / "about.json").read_text())
+        self.digest: str = about["digest"]
         self.start_token: int = about["start_token"]
         self.group_names: list[str] = about["group_names"]
         self.empty_records: int = about["empty_records"]
         self.skipped_files: int = about["skipped_files"]
         self.tokens = self._map("tokens", about["token_type"])
         self.ends, self.hashes, self.bytes, self.groups = (self._map(*column) for column in COLUMNS.items())
-        self._sorted_hashes = self._map("sorted_hashes", np.uint64)
+        self.sorted_hashes = self._map("sorted_hashes", np.uint64)
 
     def __len__(self) -> int:
         return len(self.ends)
-
-    def __reduce__(self) -> tuple[type, tuple[Path]]:
-        return TokenStore, (self.folder,)  # a copy maps the files again instead of holding their content
 
     def _map(self, name: str, dtype: Any) -> NDArray[Any]:
         return np.asarray(np.memmap(self.folder / name, dtype=dtype, mode="r"))
@@ -63,10 +62,6 @@ class TokenStore:
             documents = np.arange(first, min(first + BLOCK_DOCUMENTS, len(self)))
             yield Block(documents, self.hashes[documents], self.ends[documents] - self.starts(documents))
 
-    def contains(self, hashes: NDArray[np.uint64]) -> NDArray[np.bool_]:
-        places = np.searchsorted(self._sorted_hashes, hashes)
-        return self._sorted_hashes[np.minimum(places, len(self) - 1)] == hashes
-
 
 def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cpt"
@@ -76,17 +71,13 @@ def open_store(documents: Documents, tokenizer: Tokenizer, cache: Path, show: bo
     """The documents' store, built now if the cache lacks it."""
     folder = cache / _cache_key(documents, tokenizer)
     if not folder.exists():
-        unfinished = folder.with_suffix(".unfinished")
         try:
             cache.mkdir(parents=True, exist_ok=True, mode=0o700)  # tokens are the user's text
             with FileLock(folder.with_suffix(".lock")):
                 if not folder.exists():
-                    unfinished.mkdir(exist_ok=True)
-                    try:
+                    with replacing(folder) as unfinished:
+                        unfinished.mkdir()
                         _write(unfinished, documents, tokenizer, show)
-                        unfinished.rename(folder)
-                    finally:
-                        shutil.rmtree(unfinished, ignore_errors=True)
         except OSError as error:
             raise UserError(f"Can't write to `data.cache_dir`, {cache}: {error.strerror}.") from error
     return TokenStore(folder)
@@ -98,10 +89,13 @@ def _cache_key(documents: Documents, tokenizer: Tokenizer) -> str:
     key = xxhash.xxh3_128(repr((LAYOUT, tokenizer.fingerprint, reading, documents.listing.skipped)).encode())
     for file in documents.listing.files:
         key.update(repr((file.format, file.subfolder, file.path.stat().st_size)).encode())
-        with file.path.open("rb") as stream:
-            while block := stream.read(2**20):
-                key.update(block)
+        key.update(_digest(file.path))
     return key.hexdigest()
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
 
 
 def _write(folder: Path, documents: Documents, tokenizer: Tokenizer, show: bool) -> None:
@@ -135,6 +129,7 @@ def _write(folder: Path, documents: Documents, tokenizer: Tokenizer, show: bool)
     sorted_hashes = np.memmap(shutil.copy(folder / "hashes", folder / "sorted_hashes"), dtype=np.uint64)
     sorted_hashes.sort()
     about = {
+        "digest": b"".join(_digest(folder / name)[:8] for name in ("tokens", "ends", "groups")).hex(),
         "token_type": token_type,
         "start_token": tokenizer.start,
         "group_names": list(group_numbers),
@@ -142,4 +137,3 @@ def _write(folder: Path, documents: Documents, tokenizer: Tokenizer, show: bool)
         "skipped_files": documents.listing.skipped,
     }
     (folder / "about.json").write_text(json.dumps(about))
-    flush_folder(folder)

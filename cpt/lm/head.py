@@ -6,6 +6,7 @@ its largest gradients precise even when the tail's matrix products run in bfloat
 """
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -37,6 +38,23 @@ class Judged(NamedTuple):
     nats: Tensor
     correct: Tensor
     confidence: Tensor
+
+    @staticmethod
+    def join(parts: Iterable["Judged"]) -> "Judged":
+        return Judged(*map(torch.cat, zip(*parts, strict=True)))
+
+    def spread(self, places: Tensor, shape: torch.Size) -> "Judged":
+        """The values at their places in rows of this shape, with 0 elsewhere."""
+        return Judged(*(values.new_zeros(shape).put_(places, values) for values in self))
+
+
+class Errors(NamedTuple):
+    """The loss's gradient for the head's output: `chosen` at the k tokens, `tail * shares` elsewhere."""
+
+    chosen: Tensor
+    tail: Tensor
+    shares: Tensor  # valid only until the next chunk
+    hidden: Tensor  # the gradient for the head's input
 
 
 @dataclass(frozen=True)
@@ -76,49 +94,52 @@ class FusedHead:
         # Some models' logits share an offset near 1,000, where bfloat16 steps by 8. Softmax ignores an
         # offset, so take out the mean row. A soft cap does see it, but capped models have none.
         self.centre = weight.mean(0) if logit_map.cap is None else weight.new_zeros(weight.shape[1])
-        self.weight = torch.sub(weight, self.centre, out=torch.empty_like(weight, dtype=dtype))
-        self.bias = None if linear.bias is None else linear.bias.detach()
+        self.weight = (weight - self.centre).to(dtype)
+        self.bias = None if linear.bias is None else linear.bias.detach().clone()
         # On a CPU, a chunk should stay in the cache, yet be long enough to repay reading the weights.
         self.chunk = min(max(256, weight.shape[1]), 1024) if weight.is_cpu else 4096
 
     def __call__(self, hidden: Tensor, targets: Targets) -> tuple[Tensor, Judged]:
         """The summed loss, which carries the gradient, and its details, which don't."""
-        with torch.autocast(hidden.device.type, enabled=False):
-            if not torch.is_grad_enabled():
-                judged = self.run(hidden.float(), targets, None)
-                return judged.nats.sum(), judged
-            weight, bias = self.linear.weight, self.linear.bias
-            total, *details = _LossWithGradients.apply(hidden.float(), weight, bias, self, targets)
-            return total, Judged(*details)
+        if not torch.is_grad_enabled():
+            judged = Judged.join(part for _, part, _ in self.chunks(hidden.float(), targets, errors=False))
+            return judged.nats.sum(), judged
+        weight, bias = self.linear.weight, self.linear.bias
+        total, *details = _LossWithGradients.apply(hidden.float(), weight, bias, self, targets)
+        return total, Judged(*details)
 
-    def run(self, hidden: Tensor, targets: Targets, gradients: "_Gradients | None") -> Judged:
-        shape = (min(self.chunk, len(hidden)), len(self.weight))
-        logits, shares = self.weight.new_empty(shape), self.weight.new_empty(shape)
-        parts = []
-        for first in range(0, len(hidden), self.chunk):
-            span = slice(first, first + self.chunk)
+    def chunks(
+        self, hidden: Tensor, targets: Targets, errors: bool, lengths: list[int] | None = None
+    ) -> Iterator[tuple[slice, Judged, Errors | None]]:
+        """Judges consecutive chunks of the positions. It must run without autograd and autocast."""
+        lengths = lengths or [len(part) for part in hidden.split(self.chunk)]
+        logits, shares = self.weight.new_empty(2, max(lengths), len(self.weight))
+        span = slice(0, 0)
+        for length in lengths:
+            span = slice(span.stop, span.stop + length)
             states, aims = hidden[span], Targets(targets.tokens[span], targets.probabilities[span])
-            rows = self.linear.weight.detach()[aims.tokens] - self.centre
+            rows = self.linear.weight[aims.tokens] - self.centre
             chosen = (rows * states[:, None]).sum(-1)
             chosen = self.logit_map(chosen if self.bias is None else chosen + self.bias[aims.tokens])
 
-            others = self._logits(states, out=logits[: len(states)])
-            others.scatter_(-1, aims.tokens, -math.inf)
+            others = self._logits(states, out=logits[:length]).scatter_(-1, aims.tokens, -math.inf)
             best_other = others.amax(-1).float()
-            tail_shares = torch.softmax(others, -1, out=shares[: len(states)])
+            tail_shares = torch.softmax(others, -1, out=shares[:length])
             # The largest share is exp(best - logsumexp), which gives the latter without another pass of exp.
             tail = best_other - tail_shares.amax(-1).float().log()
             judged, probabilities = _judge(chosen, tail, best_other, aims)
-            parts.append(judged)
+            if not errors:
+                yield span, judged, None
+                continue
 
-            if gradients is not None:
-                errors = (probabilities - aims.with_tail()) * self.logit_map.scale
-                if (cap := self.logit_map.cap) is not None:
-                    errors[:, :-1] *= 1 - (chosen / cap).square()
-                    tail_shares *= others.div_(cap).square_().clamp_(max=1).neg_().add_(1)
-                gradients.add_chosen(span, states, aims.tokens, rows, errors[:, :-1])
-                gradients.add_tail(span, states, tail_shares, self.weight, errors[:, -1:])
-        return Judged(*map(torch.cat, zip(*parts, strict=True)))
+            class_errors = (probabilities - aims.with_tail()) * self.logit_map.scale
+            chosen_errors, tail_errors = class_errors[:, :-1], class_errors[:, -1:]
+            if (cap := self.logit_map.cap) is not None:
+                chosen_errors = chosen_errors * (1 - (chosen / cap).square())
+                tail_shares *= others.div_(cap).square_().clamp_(max=1).neg_().add_(1)
+            # The tail's error scales the narrow side of each product, which saves a pass over the logits.
+            back = (chosen_errors[..., None] * rows).sum(1) + tail_errors * (tail_shares @ self.weight)
+            yield span, judged, Errors(chosen_errors, tail_errors, tail_shares, back)
 
     def _logits(self, states: Tensor, out: Tensor) -> Tensor:
         scale = self.logit_map.scale / (self.logit_map.cap or 1)
@@ -128,37 +149,6 @@ class FusedHead:
         return out if self.logit_map.cap is None else out.tanh_().mul_(self.logit_map.cap)
 
 
-class _Gradients:
-    """Sums the loss's gradients chunk by chunk. `errors` are its gradients for the k + 1 classes."""
-
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.hidden, self.weight = torch.empty_like(hidden), torch.zeros_like(weight)
-        self.bias = None if bias is None else torch.zeros_like(bias)
-        self._partial: Tensor | None = None
-        self._chunks = 0
-
-    def add_chosen(self, span: slice, states: Tensor, tokens: Tensor, rows: Tensor, errors: Tensor) -> None:
-        self.hidden[span] = (errors[..., None] * rows).sum(1)
-        self.weight.index_add_(0, tokens.flatten(), (errors[..., None] * states[:, None]).flatten(0, 1))
-        if self.bias is not None:
-            self.bias.index_add_(0, tokens.flatten(), errors.flatten())
-
-    def add_tail(self, span: slice, states: Tensor, shares: Tensor, weight: Tensor, errors: Tensor) -> None:
-        # The errors scale the narrow side of each product, which saves a pass over the logits.
-        self.hidden[span] += errors * (shares @ weight)
-        scaled = (errors * states).to(shares.dtype)
-        if self.bias is not None:
-            self.bias += errors[:, 0].to(shares.dtype) @ shares
-        if shares.dtype == self.weight.dtype:
-            self.weight.addmm_(shares.T, scaled)
-            return
-        self._partial = shares.T @ scaled if self._partial is None else self._partial.addmm_(shares.T, scaled)
-        self._chunks += 1
-        if self._chunks % CHUNKS_IN_A_SUM == 0 or span.stop >= len(self.hidden):
-            self.weight += self._partial
-            self._partial = None
-
-
 class _LossWithGradients(torch.autograd.Function):
     """Finds the gradients while each chunk's logits are at hand, so backward has only to scale them."""
 
@@ -166,13 +156,29 @@ class _LossWithGradients(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: FusedHead, targets: Targets
     ) -> tuple[Tensor, ...]:
-        ctx.gradients = _Gradients(hidden, weight, bias)
-        judged = head.run(hidden, targets, ctx.gradients)
+        for_hidden, for_weight = torch.empty_like(hidden), torch.zeros_like(weight)
+        for_bias = None if bias is None else torch.zeros_like(bias)
+        partial = for_weight if head.weight.dtype == weight.dtype else torch.zeros_like(head.weight)
+        parts = []
+        for span, part, errors in head.chunks(hidden, targets, errors=True):
+            assert errors is not None
+            parts.append(part)
+            states, tokens, shares = hidden[span], targets.tokens[span].flatten(), errors.shares
+            for_hidden[span] = errors.hidden
+            for_weight.index_add_(0, tokens, (errors.chosen[..., None] * states[:, None]).flatten(0, 1))
+            partial.addmm_(shares.T, (errors.tail * states).to(shares.dtype))
+            if partial is not for_weight and (len(parts) % CHUNKS_IN_A_SUM == 0 or span.stop == len(hidden)):
+                for_weight += partial
+                partial.zero_()
+            if for_bias is not None:
+                for_bias.index_add_(0, tokens, errors.chosen.flatten())
+                for_bias += errors.tail[:, 0].to(shares.dtype) @ shares
+        judged = Judged.join(parts)
+        ctx.gradients = for_hidden, for_weight, for_bias
         ctx.mark_non_differentiable(*judged)
         return judged.nats.sum(), *judged
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        found = (ctx.gradients.hidden, ctx.gradients.weight, ctx.gradients.bias)
-        del ctx.gradients  # autograd can then keep these tensors instead of copying them
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in found), None, None
+        gradients, ctx.gradients = ctx.gradients, None  # so that autograd can keep them without a copy
+        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None

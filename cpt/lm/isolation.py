@@ -50,12 +50,12 @@ def _reach(model: Any, rows: Rows, position: int) -> tuple[Tensor, Tensor]:
     return prediction.detach(), gradient.reshape(rows.inputs.numel(), -1).any(-1)
 
 
-def one_document_to_a_row(rows: Rows) -> Iterator[tuple[Tensor, Rows]]:
+def one_document_to_a_row(rows: Rows, one_batch: bool = False) -> Iterator[tuple[Tensor, Rows]]:
     """The documents in batches of like length, each with its tokens' places in the flattened rows."""
     flat = rows.map(torch.flatten)
     (starts,) = torch.where(flat.positions == 0)
     lengths = starts.diff(append=starts.new_tensor([len(flat)]))
-    sizes = lengths.log2().ceil()
+    sizes = torch.zeros_like(lengths) if one_batch else lengths.log2().ceil()
     for size in sizes.unique():
         alike = sizes == size
         columns = torch.arange(int(lengths[alike].max()), device=starts.device)

@@ -2,6 +2,7 @@
 
 import torch
 
+from cpt import ranks
 from cpt.lm.model import LanguageModel
 
 CPU_BUDGET = 2**30  # bytes of activations
@@ -28,4 +29,5 @@ def micro_batch_tokens(lm: LanguageModel) -> int:
     if model.device.type != "cuda":
         return max(1, min(CPU_TOKENS, CPU_BUDGET // token_bytes))
     memory = torch.cuda.get_device_properties(model.device).total_memory
-    return max(1, int(GPU_SHARE * (memory - BYTES_FOR_A_PARAMETER * model.num_parameters()) / token_bytes))
+    weights = BYTES_FOR_A_PARAMETER * sum(ranks.local(parameter).numel() for parameter in model.parameters())
+    return max(1, int(GPU_SHARE * (memory - weights) / token_bytes))

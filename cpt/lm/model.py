@@ -1,18 +1,28 @@
 """Any Hugging Face causal LM as a function from rows to losses, by the fastest path that is right for it."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from cpt.data.rows import PADDING, Rows
 from cpt.errors import require
 from cpt.lm.body import balancing_weight, find_logit_map, run_body, run_model
+from cpt.lm.gradients import map_gradient
 from cpt.lm.head import FusedHead, Judged, Targets, judge_logits
 from cpt.lm.isolation import is_causal, isolates_documents, one_document_to_a_row, probe_rows
 from cpt.lm.precision import FLOAT32, Precision, candidates, first_true, keep_attention_in_float32
+
+
+class States(NamedTuple):
+    """What the head gets for each target, with the target's place in the flattened rows."""
+
+    values: Tensor
+    places: Tensor
+    balancing_loss: Tensor | float
 
 
 class Scored(NamedTuple):
@@ -26,6 +36,7 @@ class LanguageModel(nn.Module):
     def __init__(self, model: Any, fused_head: bool = True) -> None:
         super().__init__()
         self.model = model.eval()
+        self.sharded = isinstance(model, FSDPModule)
         require(
             is_causal(model),
             f"`model.name`: {model.name_or_path} sees the tokens that it should predict: it isn't causal.",
@@ -34,24 +45,47 @@ class LanguageModel(nn.Module):
         self.logit_map = find_logit_map(model, probe_rows(model)) if fused_head else None
         self.balancing_weight = balancing_weight(model)
         self.precision = FLOAT32
+        self.rest()
         self.train()  # transformers hands over eval mode, in which activation checkpointing does nothing
+
+    def rest(self) -> None:
+        """A sharded model keeps its embeddings and head whole after a pass without backward, until this."""
+        if self.sharded:
+            self.model.reshard()
+
+    def checkpoint_activations(self) -> None:
+        require(
+            self.model.supports_gradient_checkpointing,
+            f"`model.activation_checkpointing`: {self.model.config.model_type} models don't support it.",
+        )
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def has_unused_weights(self) -> bool:
+        """Such as a vision tower's, which text never reaches."""
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        reached = map_gradient(self.scorer()(Rows.blank()).objective, trained, lambda _, part: part.new_zeros(()))
+        return len(reached) < len(trained)
 
     def use_precision(self, precision: Precision) -> None:
         self.precision = precision
         keep_attention_in_float32(self.model, precision.float32_attention)
 
-    def choose_precision(self, setting: str, rows: Rows) -> None:
-        """Takes the fastest precision within Lightning's `setting` that agrees with float32 on `rows`."""
+    def choose_precision(self, setting: str, rows: Callable[[], Rows], earlier: str | None = None) -> None:
+        """Takes the fastest precision within Lightning's `setting` that agrees with float32 on some rows.
+
+        A resumed run keeps its `earlier` choice, if this device has it.
+        """
 
         def loss_in(precision: Precision) -> Tensor:
             self.use_precision(precision)
-            return self.scorer()(rows).objective / rows.target_count
+            return self.scorer()(rows()).objective / rows().target_count
 
         options = candidates(setting, self.model.device)
         if self.logit_map is None:
             options = [option for option in options if option.body != torch.float32]
+        kept = [option for option in [*options, FLOAT32] if option.name == earlier]
         self.eval()  # dropout would look like error
-        self.use_precision(first_true(options, self, loss_in))
+        self.use_precision(kept[0] if kept else first_true(options, self, loss_in))
         self.train()
 
     def describe(self) -> str:
@@ -60,38 +94,44 @@ class LanguageModel(nn.Module):
 
     def scorer(self) -> Callable[[Rows], Scored]:
         """A function that scores rows with the present weights. Ask for another when they change."""
-        if self.logit_map is None:
-            return partial(self._score, None)
-        head = FusedHead(self.model.get_output_embeddings(), self.logit_map, self.precision.head)
-        return partial(self._score, head)
+        # The head is made after the first pass, because only then does a sharded model have its weights.
+        return partial(self._score, cache(self.head))
 
-    def _score(self, head: FusedHead | None, rows: Rows) -> Scored:
-        rows = rows.to(self.model.device)
+    def head(self) -> Callable[[Tensor, Targets], tuple[Tensor, Judged]]:
+        if self.logit_map is None:
+            return judge_logits
+        return FusedHead(self.model.get_output_embeddings(), self.logit_map, self.precision.head)
+
+    def states(self, rows: Rows, balancing: bool = False, hidden: bool = False) -> States:
+        """Runs all that comes before `head`. With `hidden`, it stops short even of a model's own head."""
         places = torch.arange(rows.inputs.numel(), device=rows.inputs.device).view_as(rows.inputs)
-        states, target_places, balancing = [], [], []
-        for part_places, part in [(places, rows)] if self.packs else one_document_to_a_row(rows):
+        parts = [(places, rows)] if self.packs else one_document_to_a_row(rows, one_batch=self.sharded)
+        states, target_places, losses = [], [], []
+        for part_places, part in parts:
             real = part.targets != PADDING
-            part_states, balancing_loss = self._run(part, whole=head is None)
+            part_states, balancing_loss = self._run(part, balancing, hidden)
             states.append(part_states[real])
             target_places.append(part_places[real])
-            balancing.append(balancing_loss * len(states[-1]))
+            losses.append(balancing_loss * len(states[-1]))
+        return States(torch.cat(states), torch.cat(target_places), sum(losses))
 
-        order = torch.cat(target_places)
-        targets = Targets.real(rows.targets.flatten()[order])
-        nats, judged = (head or judge_logits)(torch.cat(states), targets)
-        spread = (values.new_zeros(places.shape).put_(order, values) for values in judged)
-        return Scored(nats + sum(balancing), Judged(*spread))
+    def _score(self, head: Callable[[], Any], rows: Rows) -> Scored:
+        rows = rows.to(self.model.device)
+        states, places, balancing = self.states(rows, balancing=self.training)
+        nats, judged = head()(states, Targets.real(rows.targets.flatten()[places]))
+        return Scored(nats + balancing, judged.spread(places, rows.inputs.shape))
 
-    def _run(self, rows: Rows, whole: bool) -> tuple[Tensor, Tensor | float]:
-        """The logits or else the head's input, and the weighted balancing loss."""
-        balances = bool(self.balancing_weight) and torch.is_grad_enabled()
-        options = {"output_router_logits": True} if balances else {}
+    def autocast(self) -> torch.autocast:
         dtype = self.precision.body
-        with torch.autocast(self.model.device.type, dtype, enabled=dtype != torch.float32):
-            if whole:
-                output = run_model(self.model, rows, **options)
-                states = output.logits
-            else:
+        return torch.autocast(self.model.device.type, dtype, dtype != torch.float32, cache_enabled=False)
+
+    def _run(self, rows: Rows, balancing: bool, hidden: bool) -> tuple[Tensor, Tensor | float]:
+        options = {"output_router_logits": True} if balancing and self.balancing_weight else {}
+        with self.autocast():
+            if self.logit_map is not None:
                 states, output = run_body(self.model, rows, **options)
-        loss = getattr(output, "aux_loss", None) if balances else None
+            else:
+                output = run_model(self.model, rows, output_hidden_states=hidden, **options)
+                states = output.hidden_states[-1] if hidden else output.logits
+        loss = getattr(output, "aux_loss", None) if options else None
         return states, 0.0 if loss is None else self.balancing_weight * loss

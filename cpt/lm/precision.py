@@ -5,7 +5,6 @@ Plain bfloat16 autocast gives some models a wrong loss and a useless gradient, w
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cpt import ranks
+from cpt.lm.gradients import map_gradient
+
 LOSS_TOLERANCE = 0.01  # nats
 GRADIENT_TOLERANCE = 0.1  # of the gradient's length, which makes a cosine of at least 0.995
 SKETCH_COLUMNS = 16
-FP16_LOSS_SCALE = 256.0  # keeps the probe's small gradients from rounding to 0
 
 
 @dataclass(frozen=True)
@@ -62,37 +63,30 @@ def first_true(
     """The first option whose loss and gradient agree with float32's."""
     if not options:
         return FLOAT32
-    true_loss, true_gradient = _measure(model, loss_in(FLOAT32))
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    true_loss, true_gradient = _measure(trained, loss_in(FLOAT32))
     for option in options:
         try:
-            loss, gradient = _measure(model, loss_in(option))
+            loss, gradient = _measure(trained, loss_in(option))
         except RuntimeError:  # a layer that has no kernel for these types
             continue
-        error = (gradient - true_gradient).norm() / true_gradient.norm()
-        if abs(loss - true_loss) <= LOSS_TOLERANCE and error <= GRADIENT_TOLERANCE:
+        sums = [(gradient - true_gradient).square().sum(), true_gradient.square().sum(), loss - true_loss]
+        error, length, loss_error = ranks.total(torch.stack(sums)) / ranks.count()  # so that all choose alike
+        if loss_error.abs() <= LOSS_TOLERANCE and (error / length).sqrt() <= GRADIENT_TOLERANCE:
             return option
     return FLOAT32
 
 
-def _measure(model: nn.Module, loss: Tensor) -> tuple[float, Tensor]:
+def _measure(trained: list[nn.Parameter], loss: Tensor) -> tuple[Tensor, Tensor]:
     """The loss, and a random projection of its gradient, which keeps distances but not a model's memory."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    sketches = {}
 
-    def sketch(number: int, parameter: Tensor) -> None:
-        assert parameter.grad is not None
-        gradient, parameter.grad = parameter.grad, None
-        if gradient.ndim > 1:
-            generator = torch.Generator().manual_seed(number)
-            mix = torch.randn(gradient.shape[-1], SKETCH_COLUMNS, generator=generator)
-            gradient = gradient @ mix.to(gradient.device) / math.sqrt(SKETCH_COLUMNS)
-        sketches[number] = gradient.flatten()
+    def sketch(number: int, gradient: Tensor) -> Tensor:
+        if gradient.ndim == 1:
+            return gradient
+        mix = torch.randn(gradient.shape[-1], SKETCH_COLUMNS, generator=torch.Generator().manual_seed(number))
+        return (gradient @ mix.to(gradient.device)).flatten() / math.sqrt(SKETCH_COLUMNS)
 
-    with ExitStack() as hooks:
-        for number, parameter in enumerate(trained):
-            hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(sketch, number)))
-        (loss * FP16_LOSS_SCALE).backward()
-    return loss.item(), torch.cat([sketches[number] for number in sorted(sketches)])
+    return loss.detach(), torch.cat(map_gradient(loss, trained, sketch))
 
 
 def keep_attention_in_float32(model: nn.Module, keep: bool) -> None:

@@ -1,46 +1,87 @@
-"""Scores evaluation text."""
+"""Scores text without training on it, shared out among the ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from cpt.data.windows import EvalSet, Windows
+from cpt import ranks
+from cpt.data.rows import Rows
+from cpt.data.windows import EvalSet
 from cpt.lm.model import LanguageModel
 from cpt.metrics.text import Totals
+
+Numbers = NDArray[np.int64]
 
 
 @dataclass
 class WindowScores:
-    """Sums for each window, from which any part of the text can be totalled."""
+    """Sums for each of a text's leading windows, from which any part of them can be totalled."""
 
+    text: EvalSet
     nats: NDArray[np.float64]
     correct: NDArray[np.float64]
-    targets: NDArray[np.int64]
 
-    def totals(self, first_windows: int | None = None) -> Totals:
-        return Totals(*(float(sums[:first_windows].sum()) for sums in vars(self).values()))
+    def totals(self, windows: int | None = None) -> Totals:
+        parts = self.nats, self.correct, self.text.lengths[: len(self.nats)]
+        return Totals(*(float(values[:windows].sum()) for values in parts))
 
-    def by_group(self, text: EvalSet) -> dict[str, Totals]:
-        names = text.windows.store.group_names
-        sums = [np.bincount(text.window_groups, values, len(names)) for values in vars(self).values()]
-        totals = np.stack([*sums, text.group_bytes], axis=1).tolist()
-        return {name: Totals(*row) for name, row in zip(names, totals, strict=True) if Totals(*row).targets}
+    def by_group(self) -> dict[str, Totals]:
+        text, names = self.text, self.text.group_names.tolist()
+        sums = [np.bincount(text.groups, values, len(names)) for values in (self.nats, self.correct, text.lengths)]
+        totals = (Totals(*row) for row in np.stack([*sums, text.group_bytes], axis=1).tolist())
+        return {name: group for name, group in zip(names, totals, strict=True) if group.targets}
 
 
-@torch.no_grad()
 def score_windows(
-    lm: LanguageModel, windows: Windows, batch_tokens: int, advance: Callable[[int], object]
+    lm: LanguageModel, text: EvalSet, windows: int, batch_tokens: int, advance: Callable[[int], object] = int
 ) -> WindowScores:
-    scores = WindowScores(np.empty(len(windows)), np.empty(len(windows)), windows.lengths)
+    with frozen(lm), torch.no_grad():
+        score = lm.scorer()
+
+        def measure(rows: Rows) -> Tensor:
+            judged = score(rows).judged
+            advance(rows.target_count * ranks.count())
+            return torch.stack([judged.nats.cpu().double().sum(-1), judged.correct.cpu().sum(-1)], -1)
+
+        sums = share_out(text.batches(batch_tokens, windows), text.rows, measure).numpy()
+    return WindowScores(text, sums[:, 0], sums[:, 1])
+
+
+def measure_rows(lm: LanguageModel, rows: Rows, batch_rows: int, measure: Callable[[Rows], Tensor]) -> Tensor:
+    """`measure` of every row, on every rank."""
+    size = min(batch_rows, -(-len(rows) // ranks.count()))
+    batches = np.array_split(np.arange(len(rows)), range(size, len(rows), size))
+    with frozen(lm):
+        return share_out(batches, lambda numbers: rows[torch.from_numpy(numbers)], measure)
+
+
+def share_out(
+    batches: list[Numbers], rows_of: Callable[[Numbers], Rows], measure: Callable[[Rows], Tensor]
+) -> Tensor:
+    """Each rank measures its batches. The results are put together by row number, each counted once."""
+    results = None
+    for numbers in ranks.in_turn(batches, idle=np.empty(0, np.int64)):
+        values = measure(rows_of(numbers) if len(numbers) else Rows.blank()).cpu()
+        if results is None:
+            results = values.new_zeros(sum(map(len, batches)), *values.shape[1:])
+        results[torch.from_numpy(numbers)] = values[: len(numbers)]
+    assert results is not None
+    return ranks.total(results)
+
+
+@contextmanager
+def frozen(lm: LanguageModel) -> Iterator[None]:
+    """Without dropout, and left as it was found."""
     was_training = lm.training
-    score = lm.eval().scorer()
-    for numbers, rows in windows.batches(batch_tokens):
-        judged = score(rows).judged
-        scores.nats[numbers] = judged.nats.cpu().double().sum(-1).numpy()
-        scores.correct[numbers] = judged.correct.cpu().sum(-1).numpy()
-        advance(rows.target_count)
-    lm.train(was_training)
-    return scores
+    lm.eval()
+    try:
+        with torch.autocast(lm.model.device.type, enabled=False):  # Lightning's, which isn't the probe's choice
+            yield
+    finally:
+        lm.rest()
+        lm.train(was_training)

@@ -1,49 +1,88 @@
 """The rows kept from finished domains. They are copies, so the buffer outlives the corpus."""
 
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cpt.data.rows import Rows
-from cpt.keyed import shuffled
+from cpt.data.rows import PADDING, Rows
+from cpt.keyed import scramble, shuffled
+from cpt.replay.candidates import Candidates
+
+GOLDEN_STEP = (5**0.5 - 1) / 2  # its multiples cover the unit interval more evenly than random numbers
 
 
-def equal_quotas(capacity: int, available: list[int]) -> list[int]:
-    """Equal shares of the capacity, with what a small domain can't use going to the others."""
-    quotas, left = [0] * len(available), capacity
-    for served, index in enumerate(np.argsort(available, kind="stable")):
-        quotas[index] = min(available[index], left // (len(available) - served))
-        left -= quotas[index]
-    return quotas
+def quotas(capacity: int, available: Sequence[int], shares: Sequence[float] | None = None) -> list[int]:
+    """Shares of the capacity, equal by default. What a small domain can't use goes to the others."""
+    weights = np.ones(len(available)) if shares is None else np.maximum(shares, 1e-9)
+    order = np.argsort(np.divide(available, weights), kind="stable")
+    given, left = [0] * len(available), capacity
+    for served, index in enumerate(order):
+        fair = int(left * weights[index] / weights[order[served:]].sum() + 1e-6)
+        given[index] = min(available[index], fair)
+        left -= given[index]
+    return given
 
 
 class Buffer:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.domains: dict[str, Rows] = {}  # each in the order of keeping: the last rows go first
+        self.domains: dict[str, Candidates] = {}  # each in its strategy's order: the last rows go first
+        self.shares: dict[str, float] | None = None  # of the replay; by default every row is as likely
 
     def __len__(self) -> int:
-        return sum(map(len, self.domains.values()))
+        return sum(self.sizes().values())
+
+    def sizes(self) -> dict[str, int]:
+        return {name: len(kept) for name, kept in self.domains.items()}
 
     def room(self) -> int:
-        """The most rows that the next domain can keep."""
-        return equal_quotas(self.capacity, [*map(len, self.domains.values()), self.capacity])[-1]
+        """The rows that the next domain can keep, with equal shares."""
+        return quotas(self.capacity, [*self.sizes().values(), self.capacity])[-1]
 
-    def add(self, name: str, rows: Rows) -> None:
-        offered = {**self.domains, name: rows}
-        quotas = equal_quotas(self.capacity, [*map(len, offered.values())])
-        self.domains = {
-            domain: kept[:quota].map(torch.clone)
-            for (domain, kept), quota in zip(offered.items(), quotas, strict=True)
-        }
+    def add(self, name: str, ordered: Candidates, shares: dict[str, float] | None = None) -> None:
+        self.domains[name], self.shares = ordered, shares
+        self.shrink()
+
+    def shrink(self) -> None:
+        shares = None if self.shares is None else [self.shares[name] for name in self.domains]
+        limits = quotas(self.capacity, list(self.sizes().values()), shares)
+        for (name, kept), limit in zip(self.domains.items(), limits, strict=True):
+            self.domains[name] = kept.take(np.arange(limit))
 
     def draw(self, key: int, places: NDArray[np.int64]) -> dict[str, Rows]:
-        """The rows at `places` of an endless shuffle, so that each is replayed once before any is twice."""
-        drawn, first = {}, 0
-        numbers = shuffled(key, places, len(self))
-        for name, rows in self.domains.items():
-            own = numbers[(first <= numbers) & (numbers < first + len(rows))] - first
-            if len(own):
-                drawn[name] = rows[torch.from_numpy(own)]
-            first += len(rows)
-        return drawn
+        """The rows at `places` of an endless stream. Without shares, each comes once before any twice."""
+        names = [name for name, kept in self.domains.items() if len(kept)]
+        sizes = np.array([len(self.domains[name]) for name in names])
+        if self.shares is None:
+            numbers = shuffled(key, places, len(self))
+            owners = np.searchsorted(sizes.cumsum(), numbers, "right")
+            numbers -= (sizes.cumsum() - sizes)[owners]
+        else:
+            bounds = np.cumsum([self.shares[name] for name in names])
+            owners = np.searchsorted(bounds, places * GOLDEN_STEP % 1 * bounds[-1])
+            numbers = (scramble(key, places) % sizes[owners].astype(np.uint64)).astype(np.int64)
+        return {
+            names[owner]: self.domains[names[owner]].rows[torch.from_numpy(numbers[owners == owner])]
+            for owner in np.unique(owners)
+        }
+
+    def records(self, decode: Callable[[list[int]], str]) -> Iterator[dict[str, Any]]:
+        """Each row's domain, group, scores and text."""
+        for name, kept in self.domains.items():
+            for number, targets in enumerate(kept.rows.targets):
+                scores = {score: float(values[number]) for score, values in kept.scores.items()}
+                text = decode(targets[targets != PADDING].tolist())
+                yield {"domain": name, "group": kept.groups[number], "scores": scores, "text": text}
+
+    def state_dict(self) -> dict[str, Any]:
+        domains = {name: kept.state_dict() for name, kept in self.domains.items()}
+        return {"domains": domains, "shares": self.shares}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.domains = {name: Candidates.from_state(kept) for name, kept in state["domains"].items()}
+        self.shares = state["shares"]
+        if len(self) > self.capacity:  # a fork with a smaller buffer
+            self.shrink()

@@ -1,11 +1,11 @@
-"""A uniform sample of a stream of rows, in bounded memory."""
+"""A uniform sample of a stream of row numbers, in bounded memory."""
 
 import heapq
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cpt.data.rows import Rows
 from cpt.keyed import scramble
 
 
@@ -17,21 +17,18 @@ class Reservoir:
 
     def __init__(self, size: int, key: int) -> None:
         self.size, self.key = size, key
-        self._rows: dict[int, Rows] = {}
-        self._highest: list[int] = []  # a heap of the kept priorities, negated
+        self._kept: set[int] = set()
+        self._heap: list[tuple[int, int]] = []  # negated priorities with their rows, so the worst is on top
 
-    def offer(self, numbers: NDArray[np.int64], rows: Rows) -> None:
-        for index, priority in enumerate(scramble(self.key, numbers).tolist()):
-            if priority in self._rows:
-                continue
-            if len(self._rows) < self.size:
-                heapq.heappush(self._highest, -priority)
-            elif self._highest and priority < -self._highest[0]:
-                del self._rows[-heapq.heapreplace(self._highest, -priority)]
-            else:
-                continue
-            self._rows[priority] = rows[[index]]  # a copy: a slice would keep the whole batch alive
+    def offer(self, numbers: Iterable[int]) -> None:
+        offered = np.fromiter(numbers, np.int64)
+        for number, priority in zip(offered.tolist(), scramble(self.key, offered).tolist(), strict=True):
+            if number not in self._kept:
+                self._kept.add(number)
+                heapq.heappush(self._heap, (-priority, number))
+                if len(self._heap) > self.size:
+                    self._kept.remove(heapq.heappop(self._heap)[1])
 
-    def rows(self) -> Rows | None:
+    def numbers(self) -> NDArray[np.int64]:
         """The sample, in an order whose every leading part is a uniform sample too."""
-        return Rows.join([self._rows[priority] for priority in sorted(self._rows)]) if self._rows else None
+        return np.array([number for _, number in sorted(self._heap, reverse=True)], np.int64)

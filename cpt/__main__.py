@@ -1,0 +1,3 @@
+from cpt.cli import main
+
+main()

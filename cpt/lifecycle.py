@@ -1,0 +1,263 @@
+"""All that the module does around its steps: opening the run, loading the model, restoring and scoring."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy
+from torch.distributed.device_mesh import init_device_mesh
+
+from cpt import ranks
+from cpt.bars import progress_bar, say
+from cpt.callbacks.base import Callback
+from cpt.callbacks.checkpoint import Checkpoint
+from cpt.callbacks.replay import Replay
+from cpt.data.module import Domains, domains_of
+from cpt.data.plan import Batch
+from cpt.data.rows import Rows
+from cpt.errors import UserError, require
+from cpt.lm.memory import micro_batch_tokens
+from cpt.lm.model import LanguageModel
+from cpt.lm.precision import MIXED
+from cpt.lm.pretrained import Pretrained
+from cpt.lm.scoring import score_windows
+from cpt.lm.sharding import load_sharded
+from cpt.metrics.text import Totals
+from cpt.run import checkpoints
+from cpt.run.folder import default_root
+from cpt.run.opening import Run
+from cpt.run.tally import Tally
+
+PRECISION_PROBE_TOKENS = 512
+LIGHTNING_MAX_EPOCHS = 1000  # what Lightning sets when the user doesn't
+
+
+class RunModule(LightningModule):
+    lm: LanguageModel
+    run: Run
+    peak_lr: float
+
+    def __init__(self, pretrained: Pretrained, activation_checkpointing: bool, fused_head: bool) -> None:
+        super().__init__()
+        self.pretrained = pretrained
+        self.activation_checkpointing, self.fused_head = activation_checkpointing, fused_head
+        self.given_root: Path | None = None
+        self._opened = False
+
+    @property
+    def tally(self) -> Tally:
+        return self.run.tally
+
+    @property
+    def at_domain_end(self) -> bool:
+        return self.tally.steps > 0 and self.tally.position.step == 0
+
+    @property
+    def callbacks(self) -> list[Any]:
+        return callbacks_of(self.trainer)
+
+    @property
+    def shows_progress(self) -> bool:
+        return self.trainer.progress_bar_callback is not None
+
+    def result_settings(self) -> dict[str, Any]:
+        return {"model.dropout": self.pretrained.dropout}
+
+    def all_settings(self, callbacks: list[Any], data: Domains, precision: str) -> dict[str, Any]:
+        settings = {"replay.strategy": "none", **data.result_settings(), **self.result_settings()}
+        for callback in callbacks:
+            settings |= callback.result_settings() if isinstance(callback, Callback) else {}
+        return settings | {"trainer.precision": precision}
+
+    def default_root(self, callbacks: list[Any], data: Domains, precision: str) -> Path:
+        settings = self.all_settings(callbacks, data, precision)
+        start = [callback.start_from for callback in callbacks if isinstance(callback, Checkpoint)]
+        inputs = (self.pretrained.name, data.domains, data.watch, sorted(settings.items()), [*filter(None, start)])
+        return default_root(self.pretrained.name, data.names, inputs)
+
+    def root(self, trainer: Trainer, data: Domains) -> Path:
+        """Lightning's default is the current folder, which is no place for a run."""
+        root = Path(trainer.default_root_dir)
+        if self.given_root is None and root == Path.cwd():
+            return self.default_root(callbacks_of(trainer), data, str(trainer.precision))
+        return self.given_root or root
+
+    def open_run(self, trainer: Trainer, data: Domains) -> Run:
+        """Checks the settings, the folder and the data. `setup` calls it, unless it has been called."""
+        check_trainer(trainer)
+        callbacks = callbacks_of(trainer)
+        for callback in callbacks:
+            data.needs = callback.needs if isinstance(callback, Replay) else data.needs
+        start_from = next((each.start_from for each in callbacks if isinstance(each, Checkpoint)), None)
+        settings = self.all_settings(callbacks, data, str(trainer.precision))
+        show = trainer.progress_bar_callback is not None
+        self.run = Run(self.root(trainer, data), settings, self.pretrained, data, start_from, show)
+        self._opened = True
+        return self.run
+
+    def setup(self, stage: str) -> None:
+        trainer, data = self.trainer, domains_of(self.trainer)
+        if stage != "fit":
+            check_trainer(trainer)
+            with ranks.together():
+                data.prepare(self.pretrained, self.shows_progress)
+        else:
+            if self._opened and ranks.count() > 1:  # the other ranks have yet to open it, and it takes all
+                self.run.folder.unlock()
+            if not self._opened or ranks.count() > 1:
+                self.open_run(trainer, data)
+            self._opened = False
+            self.run.require_a_way_on()
+        for note in data.corpus.notes:
+            say(note)
+        if stage == "fit" or not hasattr(self, "lm"):
+            self.lm = self._load(self.pretrained)
+            if self.activation_checkpointing:
+                self.lm.checkpoint_activations()
+            earlier = self.run.saved.get("cpt", {}).get("precision") if stage == "fit" else None
+            self.lm.choose_precision(str(trainer.precision), cache(lambda: _precision_probe(data)), earlier)
+        tokens = micro_batch_tokens(self.lm)
+        self.micro_batch_rows = data.micro_batch_size or max(1, tokens // data.row_length)
+        self.scoring_tokens = self.micro_batch_rows * data.row_length if data.micro_batch_size else tokens
+        if isinstance(trainer.strategy, DDPStrategy) and self.lm.has_unused_weights():
+            trainer.strategy._ddp_kwargs["find_unused_parameters"] = True
+
+    def configure_model(self) -> None:
+        """`ModelParallelStrategy` requires this hook, but runs it on the meta device. `setup` shards instead."""
+
+    def load_lm(self, folder: Path | None) -> LanguageModel:
+        """The base model or an export, in this run's precision."""
+        lm = self._load(self.pretrained if folder is None else replace(self.pretrained, name=str(folder), revision=None))
+        lm.use_precision(self.lm.precision)
+        return lm
+
+    def _load(self, pretrained: Pretrained) -> LanguageModel:
+        device = self.trainer.strategy.root_device
+        if isinstance(self.trainer.strategy, ModelParallelStrategy):
+            # All the ranks: the strategy's own mesh gives data parallelism only across nodes by default.
+            model = load_sharded(pretrained, init_device_mesh(device.type, (ranks.count(),)), device)
+        else:
+            with ranks.together():
+                model = pretrained.load().to(device)
+        return LanguageModel(model, self.fused_head)
+
+    def on_fit_start(self) -> None:
+        run, trainer, data = self.run, self.trainer, domains_of(self.trainer)
+        if run.checkpoint is not None:
+            self._restore(run.checkpoint, run.saved)
+            run.saved = {}
+        run.begin()
+        self.first_step = self.tally.steps
+        devices = f"{ranks.count()} x {self.device.type}" + ", sharded" * self.lm.sharded
+        say(f"{self.pretrained.name} on {devices}: {self.lm.describe()}; learning rate {self.peak_lr:g}.")
+        say(f"{len(data.plan):,} steps to go" + f" from {run.checkpoint}" * bool(run.checkpoint) + f", in {run.folder.root}")
+        if not len(data.plan):
+            trainer.limit_train_batches = 0
+        for callback in self._own_callbacks():
+            callback.on_run_ready(trainer, self)
+        if self.at_domain_end:
+            self._end_domain()
+
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        for callback in self._own_callbacks():
+            callback.on_step_settled(self.trainer, self, batch)
+        if batch.ends_stage:
+            self._end_domain()
+
+    def on_train_epoch_end(self) -> None:
+        self.trainer.should_stop = True  # the stream is the whole run
+
+    def teardown(self, stage: str) -> None:
+        if stage == "fit":
+            self.run.folder.unlock()
+
+    def validation_step(self, name: str, batch_idx: int) -> dict[str, Any]:
+        text = domains_of(self.trainer).corpus.eval_sets[name]
+        with progress_bar(f"scoring {name}", text.target_count, "tok", self.shows_progress) as bar:
+            scores = score_windows(self.lm, text, len(text.lengths), self.scoring_tokens, bar.update)
+        totals = sum(scores.by_group().values(), Totals())
+        self.log_dict({f"eval/{name}/{key}": value for key, value in totals.measures().items()}, batch_size=1)
+        return {"scores": scores}
+
+    def results(self) -> dict[str, Any]:
+        tally = self.tally
+        train = {"steps": tally.steps, "tokens": tally.tokens, "resumed_at": self.run.record.resumed_at}
+        train |= {"skipped_steps": tally.skipped_steps, "domain_ends": tally.domain_ends, "lr": self.peak_lr}
+        entries = {"train": train, "conflict": tally.conflict()}
+        for callback in self._own_callbacks():
+            entries |= callback.results()
+        return entries
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["cpt"] = {
+            "format": checkpoints.FORMAT,
+            "identity": asdict(self.run.record.identity),
+            "tally": self.tally.state_dict(),
+            "precision": self.lm.precision.name,
+            "loss_scale": self.trainer.precision_plugin.state_dict(),
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        raise UserError("Lightning's `ckpt_path` can't continue a run. Use `cpt.Checkpoint(start_from=...)`.")
+
+    def _restore(self, path: Path, saved: dict[str, Any]) -> None:
+        trainer = self.trainer
+        checkpoints.restore(path, self, trainer.optimizers[0])
+        if saved["cpt"]["loss_scale"]:
+            trainer.precision_plugin.load_state_dict(saved["cpt"]["loss_scale"])
+        for callback in self.callbacks:
+            # `max_time` limits one sitting, not the run.
+            if (state := saved["callbacks"].get(callback.state_key)) and not isinstance(callback, Timer):
+                callback.load_state_dict(state)
+        # Lightning's count of steps drives the loggers and `max_steps`, and has no setter.
+        loop = trainer.fit_loop.epoch_loop
+        loop.manual_optimization.optim_step_progress.total.completed = self.tally.steps
+        loop._batches_that_stepped = self.tally.steps
+
+    def _end_domain(self) -> None:
+        for callback in self._own_callbacks():
+            callback.on_domain_end(self.trainer, self, self.run.finished[-1])
+
+    def _own_callbacks(self) -> Iterator[Any]:
+        return (callback for callback in self.callbacks if isinstance(callback, Callback))
+
+
+def callbacks_of(trainer: Trainer) -> list[Any]:
+    return vars(trainer)["callbacks"]
+
+
+def check_trainer(trainer: Trainer) -> None:
+    """Refuses Lightning's settings that would be ignored or give a wrong result, and names what to use."""
+    instead = {
+        "gradient_clip_val": (not trainer.gradient_clip_val, "`model.clip_norm`"),
+        "accumulate_grad_batches": (
+            trainer.accumulate_grad_batches == 1,
+            "`data.batch_size` for the whole step, and `data.micro_batch_size` for what runs at once",
+        ),
+        "max_epochs": (trainer.max_epochs in (None, -1, 1, LIGHTNING_MAX_EPOCHS), "`epochs` on a domain"),
+        "min_epochs": (not trainer.min_epochs, "`epochs` on a domain"),
+        "min_steps": (not trainer.min_steps, "`steps` on a domain"),
+        "overfit_batches": (not trainer.overfit_batches, "`epochs` on a small domain"),
+        "precision": (trainer.precision in MIXED, f"it to one of {', '.join(MIXED)}, which keep float32 weights"),
+        "strategy": (
+            isinstance(trainer.strategy, SingleDeviceStrategy | ModelParallelStrategy)
+            or (type(trainer.strategy) is DDPStrategy and trainer.strategy._start_method == "popen"),
+            "it to auto, ddp or ModelParallelStrategy",
+        ),
+    }
+    for key, (fits, remedy) in instead.items():
+        require(fits, f"cpt can't use this `trainer.{key}`. Set {remedy}.")
+
+
+def _precision_probe(data: Domains) -> Rows:
+    """Rows from across the first training text at hand. Errors grow along a row, so they are long."""
+    length = min(data.row_length, PRECISION_PROBE_TOKENS)
+    count = PRECISION_PROBE_TOKENS // length
+    for text in data.corpus.training.values():
+        return text.rows(np.unique(np.arange(count) * len(text) // count))[:, :length]
+    return next(iter(data.corpus.eval_sets.values())).rows(np.arange(1))

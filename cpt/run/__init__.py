@@ -1,0 +1,1 @@
+"""A run's folder: who may write it, what it records, and its checkpoints."""
