@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cpt.allocator import keep_freed_memory as keep_freed_memory
+    from cpt.callbacks.base import Callback as Callback
     from cpt.callbacks.checkpoint import Checkpoint as Checkpoint
     from cpt.callbacks.evaluation import Evaluation as Evaluation
     from cpt.callbacks.export import Export as Export
@@ -15,9 +16,11 @@ if TYPE_CHECKING:
     from cpt.data.sources import Source as Source
     from cpt.errors import UserError as UserError
     from cpt.module import ContinualLM as ContinualLM
+    from cpt.replay.strategies.base import Strategy as Strategy
 
 # Imported on first use, so that `cpt --help` and `cpt read` don't wait for torch.
 _HOMES = {
+    "Callback": "cpt.callbacks.base",
     "Checkpoint": "cpt.callbacks.checkpoint",
     "ContinualLM": "cpt.module",
     "Domain": "cpt.data.sources",
@@ -27,6 +30,7 @@ _HOMES = {
     "Progress": "cpt.callbacks.progress",
     "Replay": "cpt.callbacks.replay",
     "Source": "cpt.data.sources",
+    "Strategy": "cpt.replay.strategies.base",
     "UserError": "cpt.errors",
     "keep_freed_memory": "cpt.allocator",
 }

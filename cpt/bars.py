@@ -25,6 +25,7 @@ def progress_bar(label: str, total: int | None, unit: str, show: bool, **options
         unit_scale=unit == "tok",
         disable=not show or ranks.rank() > 0,
         leave=not terminal,
+        position=None if terminal else 0,
         dynamic_ncols=True,
         mininterval=0.1 if terminal else LOG_FILE_SECONDS,
         maxinterval=LOG_FILE_SECONDS,

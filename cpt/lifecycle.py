@@ -1,5 +1,6 @@
 """All that the module does around its steps: opening the run, loading the model, restoring and scoring."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import cache
@@ -77,7 +78,13 @@ class RunModule(LightningModule):
     def default_root(self, callbacks: list[Any], data: Domains, precision: str) -> Path:
         settings = self.all_settings(callbacks, data, precision)
         start = [callback.start_from for callback in callbacks if isinstance(callback, Checkpoint)]
-        inputs = (self.pretrained.name, data.domains, data.watch, sorted(settings.items()), [*filter(None, start)])
+        inputs = (
+            self.pretrained.name,
+            data.domains,
+            data.watch,
+            sorted(settings.items()),
+            [*filter(None, start)],
+        )
         return default_root(self.pretrained.name, data.names, inputs)
 
     def root(self, trainer: Trainer, data: Domains) -> Path:
@@ -102,6 +109,9 @@ class RunModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         trainer, data = self.trainer, domains_of(self.trainer)
+        # Lightning's own use of torch, which users can do nothing about.
+        warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")
+        trainer.limit_val_batches = 0 if stage == "fit" else 1.0  # in `fit`, Evaluation does the scoring
         if stage != "fit":
             check_trainer(trainer)
             with ranks.together():
@@ -128,11 +138,13 @@ class RunModule(LightningModule):
             trainer.strategy._ddp_kwargs["find_unused_parameters"] = True
 
     def configure_model(self) -> None:
-        """`ModelParallelStrategy` requires this hook, but runs it on the meta device. `setup` shards instead."""
+        """`ModelParallelStrategy` requires this hook, but runs it on the meta device. `setup` shards."""
 
     def load_lm(self, folder: Path | None) -> LanguageModel:
         """The base model or an export, in this run's precision."""
-        lm = self._load(self.pretrained if folder is None else replace(self.pretrained, name=str(folder), revision=None))
+        lm = self._load(
+            self.pretrained if folder is None else replace(self.pretrained, name=str(folder), revision=None)
+        )
         lm.use_precision(self.lm.precision)
         return lm
 
@@ -155,7 +167,11 @@ class RunModule(LightningModule):
         self.first_step = self.tally.steps
         devices = f"{ranks.count()} x {self.device.type}" + ", sharded" * self.lm.sharded
         say(f"{self.pretrained.name} on {devices}: {self.lm.describe()}; learning rate {self.peak_lr:g}.")
-        say(f"{len(data.plan):,} steps to go" + f" from {run.checkpoint}" * bool(run.checkpoint) + f", in {run.folder.root}")
+        say(
+            f"{len(data.plan):,} steps to go"
+            + f" from {run.checkpoint}" * bool(run.checkpoint)
+            + f", in {run.folder.root}"
+        )
         if not len(data.plan):
             trainer.limit_train_batches = 0
         for callback in self._own_callbacks():
@@ -242,8 +258,11 @@ def check_trainer(trainer: Trainer) -> None:
         "max_epochs": (trainer.max_epochs in (None, -1, 1, LIGHTNING_MAX_EPOCHS), "`epochs` on a domain"),
         "min_epochs": (not trainer.min_epochs, "`epochs` on a domain"),
         "min_steps": (not trainer.min_steps, "`steps` on a domain"),
-        "overfit_batches": (not trainer.overfit_batches, "`epochs` on a small domain"),
-        "precision": (trainer.precision in MIXED, f"it to one of {', '.join(MIXED)}, which keep float32 weights"),
+        "overfit_batches": (not vars(trainer)["overfit_batches"], "`epochs` on a small domain"),
+        "precision": (
+            trainer.precision in MIXED,
+            f"it to one of {', '.join(MIXED)}, which keep float32 weights",
+        ),
         "strategy": (
             isinstance(trainer.strategy, SingleDeviceStrategy | ModelParallelStrategy)
             or (type(trainer.strategy) is DDPStrategy and trainer.strategy._start_method == "popen"),

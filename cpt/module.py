@@ -104,10 +104,13 @@ class ContinualLM(RunModule):
             if self.pretrained.dropout:
                 torch.manual_seed(make_key(stage.seed, "dropout", self.tally.steps, ranks.rank()))
             names = [name for name, rows in batch.tasks.items() if len(rows)]
-            groups = group_tasks(names, self.combiner if stage.name in names else "sum", self.max_tasks, batch.step)
+            groups = group_tasks(
+                names, self.combiner if stage.name in names else "sum", self.max_tasks, batch.step
+            )
             tasks = [Rows.join([batch.tasks[name] for name in group]) for group in groups]
+            conflicts: dict[str, float] = {}
             if len(tasks) == 1:
-                nats, conflicts = self._backward(tasks[0], score, batch.target_count, reduce=True), {}
+                nats = self._backward(tasks[0], score, batch.target_count, reduce=True)
             else:
                 nats, conflicts = self._backward_with_surgery(tasks, score, batch)
             nats = ranks.total(nats)
@@ -125,11 +128,15 @@ class ContinualLM(RunModule):
         )
         return self._report(batch, nats, {"lr": lr, "gradient_norm": norm}, conflicts)
 
-    def _backward(self, rows: Rows, score: Callable[[Rows], Scored], step_targets: int, reduce: bool) -> Tensor:
+    def _backward(
+        self, rows: Rows, score: Callable[[Rows], Scored], step_targets: int, reduce: bool
+    ) -> Tensor:
         """Adds this rank's share of the rows to the gradient, and gives each of those rows' summed loss."""
         nats = torch.zeros(len(rows), device=self.device)
         size = min(self.micro_batch_rows, -(-len(rows) // ranks.count()))
-        micro_batches = ranks.in_turn([slice(first, first + size) for first in range(0, len(rows), size)], None)
+        micro_batches = ranks.in_turn(
+            [slice(first, first + size) for first in range(0, len(rows), size)], None
+        )
         for turn, span in enumerate(micro_batches, 1):
             with self._reduction(reduce and turn == len(micro_batches)):
                 objective, judged = score(Rows.blank() if span is None else rows[span])
@@ -172,7 +179,11 @@ class ContinualLM(RunModule):
 
     def _reduction(self, wanted: bool) -> Any:
         wrapper = self.trainer.strategy.model
-        return wrapper.no_sync() if isinstance(wrapper, DistributedDataParallel) and not wanted else nullcontext()
+        return (
+            wrapper.no_sync()
+            if isinstance(wrapper, DistributedDataParallel) and not wanted
+            else nullcontext()
+        )
 
     def _settle_buckets(self, score: Callable[[Rows], Scored]) -> None:
         """DDP regroups its sums after its first pass, which changes their rounding. Get that over with."""

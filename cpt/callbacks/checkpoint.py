@@ -51,7 +51,7 @@ class Checkpoint(Callback, LightningCheckpoint):  # the second base keeps Lightn
         self._saved_step, self._saved_at = module.tally.steps, time.monotonic()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # These replace Lightning's handlers, which can hang DDP. Lightning puts back the originals at the end.
+        # These replace Lightning's handlers, which can hang DDP. It puts back the originals at the end.
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
                 signal.signal(number, self._note_signal)
@@ -64,7 +64,9 @@ class Checkpoint(Callback, LightningCheckpoint):  # the second base keeps Lightn
     def on_step_settled(self, trainer: Trainer, module: "ContinualLM", batch: Batch) -> None:
         # Signals and clocks differ between ranks, so they vote.
         late = time.monotonic() - self._saved_at >= 60 * self.every_minutes
-        *signals, overdue = ranks.total(torch.tensor([*(n == self._received for n in STOP_SIGNALS), late]).int())
+        *signals, overdue = ranks.total(
+            torch.tensor([*(n == self._received for n in STOP_SIGNALS), late]).int()
+        )
         self._stopped_by = next((n for n, votes in zip(STOP_SIGNALS, signals, strict=True) if votes), 0)
         trainer.should_stop |= bool(self._stopped_by)
         due = overdue if self.every_steps is None else module.tally.steps % self.every_steps == 0

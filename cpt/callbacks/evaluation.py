@@ -124,7 +124,9 @@ class Evaluation(Callback):
                 self.measured.cells.setdefault(stage, {}).update({name: {} for name in missing})
 
     def _missing(self, stage: str) -> list[str]:
-        return [name for name in self._data.corpus.eval_sets if name not in self.measured.cells.get(stage, {})]
+        return [
+            name for name in self._data.corpus.eval_sets if name not in self.measured.cells.get(stage, {})
+        ]
 
     def _fill(self, stage: str, lm: LanguageModel) -> None:
         sets, missing = self._data.corpus.eval_sets, self._missing(stage)

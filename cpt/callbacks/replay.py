@@ -47,11 +47,12 @@ class Replay(Callback):
             look_decay: The weight of each look against the next. Below 1, later looks weigh more.
             sensitivity: Whose sensitivity to compute: that of Adam, or that of plain SGD.
         """
+        self.name: str = strategy if isinstance(strategy, str) else type(strategy).__qualname__
         if isinstance(strategy, str):
-            self.name, self.strategy = strategy, make_strategy(strategy, options or {})
+            self.strategy = make_strategy(strategy, options or {})
         else:
             require(not options, "`replay.options` is for a named strategy. Give yours `init_args`.")
-            self.name, self.strategy = type(strategy).__qualname__, strategy
+            self.strategy = strategy
         require(0 <= fraction < 1, f"`replay.fraction` must be at least 0 and below 1, not {fraction}.")
         require(0 < look_decay <= 1, f"`replay.look_decay` must be above 0 and up to 1, not {look_decay}.")
         self.fraction = 0.0 if strategy == "none" else fraction
@@ -72,9 +73,13 @@ class Replay(Callback):
         return Needs(self.fraction, probe=bool(self.fraction) and self.strategy.steers)
 
     def result_settings(self) -> dict[str, Any]:
-        settings = {"strategy": self.name}
+        settings: dict[str, Any] = {"strategy": self.name}
         if self.name != "none":
-            settings |= {"fraction": self.fraction, "capacity": self.buffer.capacity, "looks": self.scoring.looks}
+            settings |= {
+                "fraction": self.fraction,
+                "capacity": self.buffer.capacity,
+                "looks": self.scoring.looks,
+            }
             settings |= {"candidates": self.candidates, "look_decay": self.scoring.decay}
             settings |= {"sensitivity": self.sensitivity}
             plain = str | int | float | None

@@ -17,7 +17,9 @@ def main() -> None:
     parser.add_argument("path", help="a file, a folder or a glob")
     parser.add_argument("--text_field", help="the field that holds a record's text")
     parser.add_argument("--format", choices=get_args(Format), help="default: by each file's ending")
-    parser.add_argument("--split", choices=get_args(Split), default=Source.split, help="a text file's documents")
+    parser.add_argument(
+        "--split", choices=get_args(Split), default=Source.split, help="a text file's documents"
+    )
     parser.add_argument("--encoding", default=Source.encoding, help="default: %(default)s")
     documents = Documents(Source(**vars(parser.parse_args(sys.argv[2:]))))
     write = sys.stdout.buffer.write

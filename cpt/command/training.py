@@ -2,12 +2,11 @@
 
 import logging
 import shutil
-import warnings
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-import yaml
 from lightning import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -24,7 +23,7 @@ from cpt.callbacks.export import Export
 from cpt.callbacks.progress import Progress
 from cpt.callbacks.replay import Replay
 from cpt.cli import COMMANDS
-from cpt.command.parser import Parser
+from cpt.command.parser import Parser, with_configs_found
 from cpt.data.module import Domains
 from cpt.disk import write_atomically
 from cpt.errors import UserError, first_line, require
@@ -44,6 +43,7 @@ TRAINER_DEFAULTS = {
 
 def main() -> None:
     keep_freed_memory()
+    sys.argv[1:] = with_configs_found(sys.argv[1:])
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     try:
@@ -94,8 +94,6 @@ class Command(LightningCLI):
 
     def _add_subcommands(self, parser: LightningArgumentParser, **kwargs: Any) -> None:
         """All three take the same settings, so that one config serves them. Only the one in use is built."""
-        import sys
-
         command = sys.argv[1]
         subparser = self.init_parser(description=COMMANDS[command][1])
         self._add_arguments(subparser)
@@ -127,8 +125,12 @@ class Command(LightningCLI):
                 checkpoint.start_from = Path(start).expanduser()
             callbacks.append(checkpoint)
         else:
-            require(not self._get(self.config, "ckpt_path"), "`ckpt_path` needs `trainer.enable_checkpointing`.")
-        if config["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
+            require(
+                not self._get(self.config, "ckpt_path"), "`ckpt_path` needs `trainer.enable_checkpointing`."
+            )
+        if config["enable_progress_bar"] is not False and not any(
+            isinstance(c, ProgressBar) for c in callbacks
+        ):
             callbacks.append(Progress())
 
         root = config["default_root_dir"]
@@ -156,7 +158,8 @@ class Command(LightningCLI):
             # Before any other process starts, or any log is made.
             run = model.open_run(trainer, self.datamodule)
             if run.is_complete():
-                print(f"{results_tables(run.folder.read_results() or {})}\n\nThe run in {self.root} is complete.")
+                print(results_tables(run.folder.read_results() or {}))
+                print(f"\nThe run in {self.root} is complete.")
                 return
         trainer.fit(model, datamodule=self.datamodule)
         if trainer.is_global_zero:
@@ -176,7 +179,9 @@ class Command(LightningCLI):
         )
         self.trainer.validate(self.model, datamodule=self.datamodule, verbose=False)
         if self.trainer.is_global_zero:
-            print(f"{results_tables(self.evaluation.latest)}\n\nWrote {self.root / 'validate' / 'results.json'}")
+            print(
+                f"{results_tables(self.evaluation.latest)}\n\nWrote {self.root / 'validate' / 'results.json'}"
+            )
 
     def plan(self) -> None:
         data = self.datamodule

@@ -57,7 +57,7 @@ class Documents:
     def _split(self, file: File, stream: IO[str]) -> Iterator[str]:
         for blank, lines in itertools.groupby(bounded_lines(file, stream), str.isspace):
             if not blank:
-                yield from lines if self.source.split == "line" else ["".join(lines)]
+                yield from lines if self.source.split == "line" else ["".join(lines)]  # noqa: B031
 
     def _from_records(self, file: File) -> Iterator[Document]:
         records = self._objects(file)

@@ -1,7 +1,6 @@
 """The LightningDataModule: one stream through all the domains, with one batch for each optimizer step."""
 
 import os
-from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
@@ -25,8 +24,8 @@ class Domains(LightningDataModule):
 
     def __init__(
         self,
-        domains: Sequence[Domain | str],
-        watch: Sequence[Source | str] = (),
+        domains: list[Any],
+        watch: list[Any] | None = None,
         seq_len: int | None = None,
         batch_size: int = 16,
         micro_batch_size: int | None = None,
@@ -37,8 +36,11 @@ class Domains(LightningDataModule):
         """The text of a run.
 
         Args:
-            domains: The text to train on, in order. Each is a path, or `{path: ..., name: ..., steps: ...}`.
-            watch: Text that is scored at every stage, and never trained on.
+            domains: The text to train on, in order. Each is a path, a `Domain`, or a mapping of `path` and
+                any of `name`, `eval_path`, `steps`, `tokens`, `epochs`, `text_field`, `group_field`,
+                `format`, `split` and `encoding`.
+            watch: Text that is scored at every stage, and never trained on. Each is a path, a `Source`, or a
+                mapping.
             seq_len: Targets in a row. Default: 512, or the model's context if that is shorter.
             batch_size: Rows in one optimizer step, over all devices, replay included.
             micro_batch_size: Rows that a device runs at once. It changes memory and speed, not the result.
@@ -55,7 +57,7 @@ class Domains(LightningDataModule):
             require(size is None or size > 0, f"`data.{key}` must be above 0, not {size}.")
         require(0 < eval_share <= 0.5, f"`data.eval_share` must be above 0 and up to 0.5, not {eval_share}.")
         self.domains = [Domain.of(entry) for entry in domains]
-        self.watch = [Source.of(entry) for entry in watch]
+        self.watch = [Source.of(entry) for entry in watch or ()]
         check_names([*self.domains, *self.watch])
         self.seq_len, self.batch_size, self.micro_batch_size = seq_len, batch_size, micro_batch_size
         self.eval_share, self.eval_tokens = eval_share, eval_tokens
@@ -106,8 +108,8 @@ class Domains(LightningDataModule):
         if stages:
             require(
                 plan.first_step < stages[0].steps,
-                f"Domain {stages[0].name!r} would end after {stages[0].steps} steps, but the checkpoint is at "
-                f"its step {plan.first_step}. Give it more `steps`.",
+                f"Domain {stages[0].name!r} would end after {stages[0].steps} steps, but the checkpoint is "
+                f"at its step {plan.first_step}. Give it more `steps`.",
             )
         return plan
 
@@ -115,9 +117,7 @@ class Domains(LightningDataModule):
         return self.plan
 
     def val_dataloader(self) -> Any:
-        """During `fit`, the Evaluation callback does the scoring instead."""
-        assert self.trainer is not None
-        return [] if self.trainer.state.fn == "fit" else self.corpus.eval_sets.keys()
+        return self.corpus.eval_sets.keys()  # for `validate`; a batch is a whole set
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         return batch  # rows move a micro-batch at a time

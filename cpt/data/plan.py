@@ -40,7 +40,13 @@ class Stage:
     def __init__(
         self, domain: Domain, index: int, text: PackedText, batch_size: int, needs: Needs, seed: int
     ) -> None:
-        self.name, self.index, self.text, self.batch_size, self.seed = domain.name, index, text, batch_size, seed
+        self.name, self.index, self.text, self.batch_size, self.seed = (
+            domain.name,
+            index,
+            text,
+            batch_size,
+            seed,
+        )
         # Not always whole: the steps take turns at the extra row.
         self.replay_per_step = Fraction(str(needs.fraction)) * batch_size if index else Fraction(0)
         self.probe_rows = 0

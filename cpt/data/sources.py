@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
 
 from cpt.errors import require
 
@@ -35,16 +35,24 @@ class Source:
     encoding: str = "utf-8-sig"
 
     def __post_init__(self) -> None:
-        self.path = str(self.path)
+        self.path, self.name = str(self.path or ""), str(self.name or "")  # YAML makes a number of `2024`
         require(bool(self.path), "A domain or watch set has an empty `path`.")
         self.name = self.name or _name_from(self.path)
+        for key, kind in get_type_hints(type(self)).items():
+            _check_type(f"`{key}` of {self.name!r}", getattr(self, key), kind)
 
     @classmethod
     def of(cls, entry: Any) -> Self:
         """From an entry of a list of sources: a path, a mapping of settings, or a source."""
         if isinstance(entry, cls):
             return entry
-        return cls(**entry) if isinstance(entry, Mapping) else cls(entry)
+        if not isinstance(entry, Mapping):
+            return cls(entry)
+        known = [field.name for field in fields(cls)]
+        for key in entry:
+            require(key in known, f"{dict(entry)}: there is no setting `{key}`, only {', '.join(known)}.")
+        require("path" in entry, f"{dict(entry)}: a domain or watch set needs a `path`.")
+        return cls(**entry)
 
 
 @dataclass
@@ -64,6 +72,7 @@ class Domain(Source):
     epochs: int | float | None = None
 
     def __post_init__(self) -> None:
+        self.eval_path = None if self.eval_path is None else str(self.eval_path)
         super().__post_init__()
         lengths = {"steps": self.steps, "tokens": self.tokens, "epochs": self.epochs}
         given = {key: value for key, value in lengths.items() if value is not None}
@@ -89,6 +98,17 @@ def check_names(sources: list[Source]) -> None:
             "Give each domain and watch set its own `name`.",
         )
         paths[folded] = source.path
+
+
+def _check_type(setting: str, value: Any, kind: Any) -> None:
+    options = (kind,) if get_origin(kind) in (None, Literal) else get_args(kind)
+    words = [word for option in options if get_origin(option) is Literal for word in get_args(option)]
+    types = tuple(option for option in options if isinstance(option, type))
+    wanted = (
+        ", ".join(words) or {str: "text", int: "a number" if float in types else "a whole number"}[types[0]]
+    )
+    fits = value in words or (isinstance(value, types) and not isinstance(value, bool))
+    require(fits, f"{setting} must be {'one of ' * bool(words)}{wanted}, not {value!r}.")
 
 
 def _name_from(path: str) -> str:

@@ -95,7 +95,7 @@ def _cache_key(documents: Documents, tokenizer: Tokenizer) -> str:
 
 def _digest(path: Path) -> bytes:
     with path.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, xxhash.xxh3_128).digest()
 
 
 def _write(folder: Path, documents: Documents, tokenizer: Tokenizer, show: bool) -> None:

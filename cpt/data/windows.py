@@ -36,7 +36,9 @@ class EvalSet:
         documents, lengths = windows["document"], span_lengths(windows)
         firsts = store.starts(documents) + windows["start"]
         inputs = np.where(windows["start"] == 0, store.start_token, store.tokens[firsts - 1])
-        targets = [store.tokens[first : first + length] for first, length in zip(firsts, lengths, strict=True)]
+        targets = [
+            store.tokens[first : first + length] for first, length in zip(firsts, lengths, strict=True)
+        ]
         tokens = np.insert(np.concatenate(targets), np.cumsum(lengths) - lengths, inputs)
         utf8_bytes = _utf8_bytes(store, spans, tokenizer)
         group_bytes = np.bincount(store.groups[spans["document"]], utf8_bytes, len(store.group_names))

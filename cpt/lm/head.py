@@ -27,6 +27,13 @@ class Targets(NamedTuple):
     def real(tokens: Tensor) -> "Targets":
         return Targets(tokens[:, None], torch.ones(len(tokens), 1, device=tokens.device))
 
+    def part(self, span: slice) -> "Targets":
+        return Targets(self.tokens[span], self.probabilities[span])
+
+    def places(self) -> tuple[Tensor, Tensor]:
+        """An index into logits. It stands in for `scatter_`, which copies all of a bfloat16 tensor."""
+        return torch.arange(len(self.tokens), device=self.tokens.device)[:, None], self.tokens
+
     def with_tail(self) -> Tensor:
         tail = (1 - self.probabilities.sum(-1, keepdim=True)).clamp(min=0)
         return torch.cat([self.probabilities, tail], -1)
@@ -117,12 +124,13 @@ class FusedHead:
         span = slice(0, 0)
         for length in lengths:
             span = slice(span.stop, span.stop + length)
-            states, aims = hidden[span], Targets(targets.tokens[span], targets.probabilities[span])
+            states, aims = hidden[span], targets.part(span)
             rows = self.linear.weight[aims.tokens] - self.centre
             chosen = (rows * states[:, None]).sum(-1)
             chosen = self.logit_map(chosen if self.bias is None else chosen + self.bias[aims.tokens])
 
-            others = self._logits(states, out=logits[:length]).scatter_(-1, aims.tokens, -math.inf)
+            others = self._logits(states, out=logits[:length])
+            others[aims.places()] = -math.inf
             best_other = others.amax(-1).float()
             tail_shares = torch.softmax(others, -1, out=shares[:length])
             # The largest share is exp(best - logsumexp), which gives the latter without another pass of exp.

@@ -19,7 +19,7 @@ def micro_batch_tokens(lm: LanguageModel) -> int:
     vocabulary, width = model.get_input_embeddings().weight.shape
     config = model.config.get_text_config()
     width, layers = getattr(config, "hidden_size", width), getattr(config, "num_hidden_layers", 1)
-    if model.is_gradient_checkpointing:
+    if model.is_activation_checkpointing:
         token_bytes = width * (4 * layers + BYTES_FOR_A_UNIT)
     else:
         token_bytes = width * layers * BYTES_FOR_A_UNIT

@@ -58,12 +58,14 @@ class LanguageModel(nn.Module):
             self.model.supports_gradient_checkpointing,
             f"`model.activation_checkpointing`: {self.model.config.model_type} models don't support it.",
         )
-        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.model.activation_checkpointing_enable({"use_reentrant": False})
 
     def has_unused_weights(self) -> bool:
         """Such as a vision tower's, which text never reaches."""
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        reached = map_gradient(self.scorer()(Rows.blank()).objective, trained, lambda _, part: part.new_zeros(()))
+        reached = map_gradient(
+            self.scorer()(Rows.blank()).objective, trained, lambda _, part: part.new_zeros(())
+        )
         return len(reached) < len(trained)
 
     def use_precision(self, precision: Precision) -> None:

@@ -41,7 +41,8 @@ class Pretrained:
             config = transformers.AutoConfig.from_pretrained(self.name, **self._options)
         known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         require(
-            (known and not config.is_encoder_decoder) or "AutoModelForCausalLM" in getattr(config, "auto_map", {}),
+            (known and not config.is_encoder_decoder)
+            or "AutoModelForCausalLM" in getattr(config, "auto_map", {}),
             f"`model.name`: {self.name} is a {config.model_type} model, not a causal language model.",
         )
         return config
@@ -84,12 +85,14 @@ class Pretrained:
 
     def load(self, dtype: torch.dtype | str = torch.float32) -> Any:
         """Float32 by default: with the checkpoint's 16 bits as master weights, updates would round to 0."""
-        os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # it would open a pull request on the hub
+        os.environ.setdefault(
+            "DISABLE_SAFETENSORS_CONVERSION", "1"
+        )  # it would open a pull request on the hub
         named_file = getattr(self.config, "transformers_weights", None) or ""
         with self._blamed("has no weights that can be loaded"):
             if named_file.endswith(".bin") and not self.allow_pickle:
                 raise OSError("its config names no safetensors")
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 self.name,
                 dtype=dtype,
                 use_safetensors=None if self.allow_pickle else True,
@@ -97,6 +100,7 @@ class Pretrained:
                 **self._model_options(),
                 **self._options,
             )
+        model, report = loaded
         missing = sorted(report["missing_keys"])
         require(
             not missing,
@@ -111,7 +115,10 @@ class Pretrained:
         options = self._model_options()
         with init_empty_weights(include_buffers=False):
             model = transformers.AutoModelForCausalLM.from_config(
-                options.pop("config"), dtype=torch.float32, trust_remote_code=self.trust_remote_code, **options
+                options.pop("config"),
+                dtype=torch.float32,
+                trust_remote_code=self.trust_remote_code,
+                **options,
             )
         model.tie_weights()
         return model

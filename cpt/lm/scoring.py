@@ -32,7 +32,9 @@ class WindowScores:
 
     def by_group(self) -> dict[str, Totals]:
         text, names = self.text, self.text.group_names.tolist()
-        sums = [np.bincount(text.groups, values, len(names)) for values in (self.nats, self.correct, text.lengths)]
+        sums = [
+            np.bincount(text.groups, values, len(names)) for values in (self.nats, self.correct, text.lengths)
+        ]
         totals = (Totals(*row) for row in np.stack([*sums, text.group_bytes], axis=1).tolist())
         return {name: group for name, group in zip(names, totals, strict=True) if group.targets}
 
@@ -80,7 +82,9 @@ def frozen(lm: LanguageModel) -> Iterator[None]:
     was_training = lm.training
     lm.eval()
     try:
-        with torch.autocast(lm.model.device.type, enabled=False):  # Lightning's, which isn't the probe's choice
+        with torch.autocast(
+            lm.model.device.type, enabled=False
+        ):  # Lightning's, which isn't the probe's choice
             yield
     finally:
         lm.rest()

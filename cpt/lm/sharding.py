@@ -21,7 +21,9 @@ def load_sharded(pretrained: Pretrained, mesh: DeviceMesh, device: torch.device)
         if ranks.rank() == 0:
             source = pretrained.load(dtype="auto")
             model.generation_config = source.generation_config
-    layers = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    layers = [
+        module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())
+    ]
     for layer in reversed(layers):
         fully_shard(layer, mesh=mesh)
     # The fused head needs the head's weights after the model's own forward pass has ended.
@@ -29,7 +31,11 @@ def load_sharded(pretrained: Pretrained, mesh: DeviceMesh, device: torch.device)
 
     weights = {} if source is None else source.state_dict()
     for name, parameter in model.named_parameters():
-        whole = weights[name].to(device, torch.float32) if weights else torch.empty(parameter.shape, device=device)
+        whole = (
+            weights[name].to(device, torch.float32)
+            if weights
+            else torch.empty(parameter.shape, device=device)
+        )
         shard = nn.Parameter(distribute_tensor(whole, mesh, parameter.placements), parameter.requires_grad)
         torch.utils.swap_tensors(parameter, shard)  # in place, which keeps tied weights tied
     for name, buffer in model.named_buffers():
@@ -41,5 +47,7 @@ def load_sharded(pretrained: Pretrained, mesh: DeviceMesh, device: torch.device)
 def gather_weights(model: Any) -> dict[str, Any]:
     """All the weights, on the first rank's host. A tied weight stands once, as transformers saves it."""
     weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
-    repeats = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+    repeats = (
+        dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+    )
     return {name: weight for name, weight in weights.items() if name not in repeats}

@@ -15,7 +15,7 @@ WSD_DECAY_SHARE = 0.2
 DECAYS: dict[Shape, Callable[[float], float]] = {
     "linear": lambda progress: 1 - progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
-    "wsd": lambda progress: min(1, (1 - progress) / WSD_DECAY_SHARE),
+    "wsd": lambda progress: min(1.0, (1 - progress) / WSD_DECAY_SHARE),
 }
 
 

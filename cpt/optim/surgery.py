@@ -44,4 +44,8 @@ def conflict(gram: Matrix) -> dict[str, float]:
     with np.errstate(all="ignore"):
         cosines = np.nan_to_num(gram[0, 1:] / (lengths[0] * lengths[1:]))
         norm_ratio = np.sqrt(gram[1:, 1:].sum()) / lengths[0]
-    return {"cosine": float(cosines.mean()), "share": float((gram < 0).any()), "norm_ratio": float(norm_ratio)}
+    return {
+        "cosine": float(cosines.mean()),
+        "share": float((gram < 0).any()),
+        "norm_ratio": float(norm_ratio),
+    }

@@ -54,7 +54,9 @@ class TaskGradients:
         if self.slices > 1:
             flat = own.new_empty(len(own) * self.slices)
             dist.all_gather_into_tensor(flat, own)
-        for parameter, part, used in zip(self.parameters, self._parts(flat), ranks.total(self.used), strict=True):
+        for parameter, part, used in zip(
+            self.parameters, self._parts(flat), ranks.total(self.used), strict=True
+        ):
             if not used:
                 continue
             if isinstance(parameter, DTensor):

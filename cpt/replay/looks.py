@@ -70,7 +70,7 @@ class Looker:
             with frozen(self.lm):
                 return measure(rows)
         # This pass keeps every layer's activations, which a micro-batch under checkpointing has no room for.
-        batch_rows = 1 if self.lm.model.is_gradient_checkpointing else self.batch_rows
+        batch_rows = 1 if self.lm.model.is_activation_checkpointing else self.batch_rows
         return measure_rows(self.lm, rows, batch_rows, measure)
 
     @cached_property

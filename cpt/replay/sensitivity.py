@@ -70,7 +70,9 @@ def one_pass_suits(lm: LanguageModel) -> bool:
     rows, precision = Rows.join([row, Rows(row.targets, row.inputs, row.positions)]), lm.precision
     lm.use_precision(FLOAT32)
     try:
-        return torch.allclose(in_one_pass(lm, rows, sgd_root)[0], row_by_row(lm, rows, sgd_root)[0], rtol=2e-3)
+        return torch.allclose(
+            in_one_pass(lm, rows, sgd_root)[0], row_by_row(lm, rows, sgd_root)[0], rtol=2e-3
+        )
     except (RuntimeError, ValueError, IndexError):
         return False
     finally:
@@ -95,7 +97,9 @@ class _OnePass:
                     hooks.enter_context(module.register_forward_hook(self._watch, with_kwargs=True))
             states, places, _ = self.lm.states(self.rows)
         with torch.no_grad():
-            back, judged = self._through_head(states.float(), Targets.real(self.rows.targets.flatten()[places]))
+            back, judged = self._through_head(
+                states.float(), Targets.real(self.rows.targets.flatten()[places])
+            )
         # Asking only for the embeddings' outputs spares autograd the weights' gradients.
         torch.autograd.grad(states, self.first_outputs, back.to(states.dtype), allow_unused=True)
         counts = self.rows.target_counts.clamp(min=1)
@@ -117,7 +121,7 @@ class _OnePass:
             parts.append(judged)
             back[span] = errors.hidden * LOSS_SCALE
             outputs = errors.shares.mul_((errors.tail * LOSS_SCALE).to(errors.shares.dtype))
-            outputs.scatter_(-1, targets.tokens[span], (errors.chosen * LOSS_SCALE).to(outputs.dtype))
+            outputs[targets.part(span).places()] = (errors.chosen * LOSS_SCALE).to(outputs.dtype)
             self.sums[row] += _product_squared(outputs[None], states[None, span], scale)[0]
             if "bias" in scales:
                 self.sums[row] += _squared(outputs.sum(0, dtype=torch.float32)[None], scales["bias"])[0]
@@ -125,7 +129,10 @@ class _OnePass:
                 self.head_at_inputs.append(outputs[:, self.rows.inputs[row]].T.float() @ states[span])
         return back, Judged.join(parts)
 
-    def _watch(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    def _watch(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        if not isinstance(output, Tensor):
+            # One output may be made from another, as a router's are. Aliases get only outside gradients.
+            output = tree_map_only(Tensor, lambda tensor: tensor.view_as(tensor), output)
         outputs = _differentiable(output)
         if isinstance(module, nn.Embedding):
             self.first_outputs += outputs
@@ -136,6 +143,7 @@ class _OnePass:
         else:
             inputs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
             torch.autograd.graph.register_multi_grad_hook(outputs, partial(self._add_other, module, inputs))
+        return output
 
     def _by_row(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(len(self.rows), -1, tensor.shape[-1])
@@ -171,9 +179,13 @@ class _OnePass:
             args, kwargs = tree_map_only(Tensor, own, inputs)
             with torch.enable_grad(), self.lm.autocast():
                 outputs = _differentiable(module.forward(*args, **kwargs))
-            pairs = [(out, own(back)) for out, back in zip(outputs, gradients, strict=True) if back is not None]
+            pairs = [
+                (out, own(back)) for out, back in zip(outputs, gradients, strict=True) if back is not None
+            ]
             found = torch.autograd.grad([out for out, _ in pairs], parameters, [back for _, back in pairs])
-            self.sums[row] += sum(_squared(part[None], scale)[0] for part, scale in zip(found, scales, strict=True))
+            self.sums[row] += sum(
+                _squared(part[None], scale)[0] for part, scale in zip(found, scales, strict=True)
+            )
 
 
 def _differentiable(output: Any) -> list[Tensor]:

@@ -41,7 +41,8 @@ class Measurements:
     def keep_only(self, digests: dict[str, str]) -> None:
         """Forgets the sets that a fork has dropped or changed."""
         for name in [name for name, digest in self.digests.items() if digests.get(name) != digest]:
-            for by_set in [*self.cells.values(), self.curves]:
+            self.curves.pop(name, None)
+            for by_set in self.cells.values():
                 by_set.pop(name, None)
         self.digests = digests
 
@@ -60,7 +61,9 @@ def build_results(
         "watch": watch,
         "R": R,
         "eval_tokens": tokens,
-        "metrics": _from_r(R, trained, watch) | _worst_groups(measured, trained) | _speed(measured, trained, beta),
+        "metrics": _from_r(R, trained, watch)
+        | _worst_groups(measured, trained)
+        | _speed(measured, trained, beta),
         "exposure": {"mean": [], "max": []},
         **entries,
         "groups": {name: _by_group(measured, stages, name) for name in tokens},
@@ -105,7 +108,9 @@ def _worst_groups(measured: Measurements, trained: list[str]) -> dict[str, Any]:
             groups = measured.groups(stage, domain)
             sizes = {group: totals.targets for group, totals in groups.items()}
             for pool in metrics.pool_groups(sizes, LEAST_GROUP_TOKENS):
-                accuracies[domain, tuple(pool)] = sum(map(groups.__getitem__, pool), Totals()).measures()["accuracy"]
+                accuracies[domain, tuple(pool)] = sum(map(groups.__getitem__, pool), Totals()).measures()[
+                    "accuracy"
+                ]
         (domain, names), accuracy = metrics.mica(accuracies) if accuracies else (("", ()), math.nan)
         series.append(accuracy)
         worst.append({"domain": domain, "groups": list(names)})  # several groups: they were pooled

@@ -26,7 +26,10 @@ MEANINGS = {
 def results_tables(results: dict[str, Any]) -> str:
     if len(results["stages"]) == 1:
         R = results["R"]
-        rows = [[name, count, *(R[measure][name][0] for measure in R)] for name, count in results["eval_tokens"].items()]
+        rows = [
+            [name, count, *(R[measure][name][0] for measure in R)]
+            for name, count in results["eval_tokens"].items()
+        ]
         return _table(rows, ["", "tokens", *(measure.replace("_", " ") for measure in R)])
     return "\n\n".join([_matrix(results, "loss"), _matrix(results, "accuracy"), _metrics(results["metrics"])])
 
@@ -39,7 +42,9 @@ def plan_table(data: "Domains") -> str:
         rows.append([stage.name, text.documents, text.tokens, scored, stage.steps, passes, stage.replay_rows])
     for source in data.watch:
         watched = data.corpus.eval_sets[source.name]
-        rows.append([f"{source.name} (watch)", len(set(watched.documents.tolist())), None, watched.target_count])
+        rows.append(
+            [f"{source.name} (watch)", len(set(watched.documents.tolist())), None, watched.target_count]
+        )
     headers = ["domain", "documents", "tokens", "scored tokens", "steps", "passes", "replayed rows"]
     total = f"{len(data.plan):,} steps of {data.batch_size} rows of {data.row_length} tokens."
     return f"{_table(rows, headers, '.2f')}\n\n{total}"
@@ -57,8 +62,12 @@ def _matrix(results: dict[str, Any], measure: str) -> str:
 
 def _metrics(metrics: dict[str, Any]) -> str:
     worst = metrics["mica_groups"][-1]
-    groups = ", ".join(group or "unlabelled" for group in worst["groups"][:3]) + ", ..." * (len(worst["groups"]) > 3)
-    place = f": {worst['domain']}" + f" ({groups}{', pooled' * (len(worst['groups']) > 1)})" * (worst["groups"] != [""])
+    groups = ", ".join(group or "unlabelled" for group in worst["groups"][:3]) + ", ..." * (
+        len(worst["groups"]) > 3
+    )
+    place = f": {worst['domain']}" + f" ({groups}{', pooled' * (len(worst['groups']) > 1)})" * (
+        worst["groups"] != [""]
+    )
     values = {**metrics, "mica": metrics["mica"][-1]}
     rows = [[name, values[name], meaning + place * (name == "mica")] for name, meaning in MEANINGS.items()]
     return _table(rows, ["metric", "value", ""])

@@ -48,7 +48,9 @@ def save(path: Path, state: dict[str, Any], model: torch.nn.Module, optimizer: t
 
     def own(named: dict[str, Tensor]) -> dict[str, Tensor]:
         first = ranks.rank() == 0
-        return {name: ranks.local(value) for name, value in named.items() if first or isinstance(value, DTensor)}
+        return {
+            name: ranks.local(value) for name, value in named.items() if first or isinstance(value, DTensor)
+        }
 
     moments = {number: own(named) for number, named in tensors["optimizer_states"].items()}
     part = {"state_dict": own(tensors["state_dict"]), "optimizer_states": [{"state": moments}]}

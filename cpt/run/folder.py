@@ -41,9 +41,13 @@ class RunFolder:
             self.root.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(blocking=False)
         except Timeout as error:
-            raise UserError(f"Another run is writing {self.root}. Wait for it, or use another folder.") from error
+            raise UserError(
+                f"Another run is writing {self.root}. Wait for it, or use another folder."
+            ) from error
         except OSError as error:
-            raise UserError(f"Can't write `trainer.default_root_dir`, {self.root}: {error.strerror}.") from error
+            raise UserError(
+                f"Can't write `trainer.default_root_dir`, {self.root}: {error.strerror}."
+            ) from error
 
     def unlock(self) -> None:
         self._lock.release(force=True)

@@ -62,8 +62,8 @@ class Run:
     def require_a_way_on(self) -> None:
         require(
             self.checkpoint is not None or not ranks.on_first(self.folder.has_trained),
-            f"{self.folder.root} has trained domains but no whole checkpoint to go on from, and starting again "
-            "would overwrite them. Set a new `trainer.default_root_dir`.",
+            f"{self.folder.root} has trained domains but no whole checkpoint to go on from, and starting "
+            "again would overwrite them. Set a new `trainer.default_root_dir`.",
         )
 
     def begin(self) -> None:
@@ -119,7 +119,7 @@ class Run:
             if old is not None and (change := next(identity.changes_since(old.identity), None)):
                 raise UserError(
                     f"{self.folder.root} holds a run that this isn't: {change}.\n"
-                    "Undo that, or set a new `trainer.default_root_dir` (with `--ckpt_path`, to fork the run)."
+                    "Undo that, or set a new `trainer.default_root_dir` (and `--ckpt_path`, to fork it)."
                 )
             begun = None if self._parent is None else position.domain + bool(position.step)
             if saved is not None and (change := next(identity.changes_since(saved, begun), None)):

@@ -33,7 +33,9 @@ class Tally:
     def conflict(self) -> dict[str, dict[str, float]]:
         """For each domain, the number of steps with surgery and the means over them."""
         return {
-            domain: {name: value if name == "steps" else value / sums["steps"] for name, value in sums.items()}
+            domain: {
+                name: value if name == "steps" else value / sums["steps"] for name, value in sums.items()
+            }
             for domain, sums in self.conflict_sums.items()
         }
 

@@ -1,10 +1,11 @@
-"""Goldilocks (Hacohen and Tuytelaars, 2024): keep rows that are learned neither too quickly nor too slowly."""
+"""Goldilocks (Hacohen and Tuytelaars, 2024): keep rows learned neither too quickly nor too slowly."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
-from cpt.replay.candidates import Candidates
+from cpt.replay.candidates import Candidates, Score
 from cpt.replay.strategies.base import Numbers, Strategy, between, check_dropped
 
 
@@ -12,7 +13,7 @@ from cpt.replay.strategies.base import Numbers, Strategy, between, check_dropped
 class Goldilocks(Strategy):
     """Speed is a row's mean accuracy over the looks. The defaults suit a buffer of 4% of the data."""
 
-    needs = ("accuracy",)
+    needs: ClassVar[tuple[Score, ...]] = ("accuracy",)
     quick: float = 0.12
     slow: float = 0.36
 

@@ -1,0 +1,1 @@
+"""Settings to stack on a recipe. `--config NAME` finds them."""

@@ -1,0 +1,3 @@
+# Trains on the current domain alone, and uses the replayed rows only as a constraint.
+model:
+  combiner: agem

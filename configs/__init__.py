@@ -1,0 +1,1 @@
+"""Whole recipes. `--config NAME` finds them."""

@@ -1,0 +1,1 @@
+"""The checkout's `configs/` and `callbacks/`, which the wheel ships here."""

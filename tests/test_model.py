@@ -1,0 +1,152 @@
+"""The fused head, packing and precision, against each model's own forward pass."""
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from references import nats_alone
+from transformers import AutoModelForCausalLM
+
+from cpt.data.rows import Rows
+from cpt.errors import UserError
+from cpt.lm.head import FusedHead, LogitMap, Targets, judge_logits
+from cpt.lm.model import LanguageModel
+from cpt.lm.precision import MIXED
+from cpt.lm.pretrained import Pretrained
+
+PACKING = [name for name in tiny.ARCHITECTURES if name not in ("bloom", "mamba", "bert")]
+
+
+def load(folder, **options):
+    return LanguageModel(Pretrained(str(folder)).load(), **options)
+
+
+def plain(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+
+
+def gradients(model):
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("architecture", [name for name in tiny.ARCHITECTURES if name != "bert"])
+def test_packed_rows_give_each_document_its_own_loss_and_gradient(model_folder, architecture, fused):
+    lm, reference = load(model_folder(architecture), fused_head=fused), plain(model_folder(architecture))
+    assert (lm.logit_map is not None) == fused
+    assert lm.packs == (architecture in PACKING)
+    rows, pieces = tiny.packed_rows([[5, 1, 10], [16], [2, 9]], 16)
+    objective, judged = lm.eval().scorer()(rows)
+    objective.backward()
+
+    expected = torch.zeros(3)
+    for row, inputs, targets in pieces:
+        nats = nats_alone(reference, inputs, targets)
+        nats.backward()
+        expected[row] += nats.item()
+    torch.testing.assert_close(judged.nats.sum(-1), expected)
+    torch.testing.assert_close(objective, expected.sum())
+    torch.testing.assert_close(gradients(lm.model), gradients(reference), rtol=1e-3, atol=1e-4)
+
+
+def test_a_mixture_of_experts_gets_its_balancing_loss(model_folder):
+    lm, reference = load(model_folder("mixtral")), plain(model_folder("mixtral"))
+    tokens = torch.randint(0, 100, (3, 12), generator=torch.Generator().manual_seed(0))
+    rows = Rows(tokens, F.pad(tokens[:, 1:], (0, 1), value=-1), torch.arange(12).expand(3, -1))
+    objective, judged = lm.scorer()(rows)
+    (objective / rows.target_count).backward()
+    own = reference(tokens, labels=tokens, output_router_logits=True)
+    own.loss.backward()
+    assert own.aux_loss > 1
+    torch.testing.assert_close(objective / rows.target_count, own.loss)
+    torch.testing.assert_close(judged.nats.sum() / rows.target_count, own.loss - 0.5 * own.aux_loss)
+    torch.testing.assert_close(gradients(lm.model), gradients(reference), rtol=1e-3, atol=1e-5)
+
+
+def test_a_model_that_does_something_else_to_its_logits_keeps_its_own_head(model_folder):
+    model = plain(model_folder("llama"))
+
+    def bend(_module, _inputs, output):
+        output.logits = output.logits.abs()
+
+    model.register_forward_hook(bend)
+    lm = LanguageModel(model)
+    rows, [(_, inputs, targets)] = tiny.packed_rows([[8]], 8)
+    assert lm.logit_map is None
+    torch.testing.assert_close(lm.scorer()(rows).objective, nats_alone(model, inputs, targets))
+
+
+def test_a_model_that_sees_ahead_is_refused(model_folder):
+    with pytest.raises(UserError, match="isn't causal"):
+        load(model_folder("bert"))
+
+
+@given(st.integers(0, 999), st.integers(1, 4), st.integers(1, 40), st.sampled_from([None, 2.0]))
+def test_top_k_targets_with_a_tail(seed, k, chunk, cap):
+    torch.manual_seed(seed)
+    linear, hidden = torch.nn.Linear(6, 17), torch.randn(30, 6, requires_grad=True)
+    logit_map = LogitMap(0.7, cap)
+    top = torch.randn(30, 17).softmax(-1).topk(k)
+    targets, inputs = Targets(top.indices, top.values), [hidden, linear.weight, linear.bias]
+    head = FusedHead(linear, logit_map, torch.float32)
+    head.chunk = chunk
+
+    predicted = logit_map(linear(hidden)).softmax(-1)
+    chosen = predicted.gather(1, top.indices)
+    expected = (
+        -(top.values * chosen.log()).sum() - ((1 - top.values.sum(1)) * (1 - chosen.sum(1)).log()).sum()
+    )
+    expected_gradients = torch.autograd.grad(3 * expected, inputs)
+    for total, judged in (head(hidden, targets), judge_logits(logit_map(linear(hidden)), targets)):
+        torch.testing.assert_close(total, expected)
+        torch.testing.assert_close(
+            torch.autograd.grad(3 * total, inputs), expected_gradients, rtol=1e-4, atol=1e-4
+        )
+        torch.testing.assert_close(judged.confidence, chosen[:, 0].detach())
+        assert torch.equal(judged.correct, predicted.argmax(-1) == top.indices[:, 0])
+
+
+def test_a_bf16_head_stays_true_when_the_logits_share_a_large_offset():
+    torch.manual_seed(0)
+    linear, hidden = torch.nn.Linear(32, 500, bias=False), torch.randn(2000, 32) + 1
+    linear.weight.data += 30
+    tokens = torch.randint(0, 500, (2000,))
+    expected = F.cross_entropy(linear(hidden).double(), tokens)
+    assert abs(F.cross_entropy(linear(hidden).bfloat16().double(), tokens) - expected) > 0.1
+    head = FusedHead(linear, LogitMap(), torch.bfloat16)
+    head.chunk = 50  # enough chunks to move the sum to float32 more than once
+    loss = head(hidden, Targets.real(tokens))[0] / 2000
+    (found,), (true,) = torch.autograd.grad(loss, linear.weight), torch.autograd.grad(expected, linear.weight)
+    assert loss.item() == pytest.approx(expected.item(), abs=1e-3)
+    assert (found - true).norm() < 0.02 * true.norm()
+
+
+def test_the_probe_takes_bf16_only_where_it_is_true(model_folder, monkeypatch):
+    monkeypatch.setattr("cpt.lm.precision.has_fast_bf16", lambda device: True)
+    rows, _ = tiny.packed_rows([[32], [32]], 32)
+    lm = load(model_folder("neox"))
+    lm.choose_precision("bf16-mixed", lambda: rows)
+    assert lm.precision.name == "bf16"
+    # Softmax ignores what all keys share, but bfloat16 rounds away what they don't.
+    for layer in lm.model.gpt_neox.layers:
+        layer.attention.query_key_value.bias.data.view(4, 3, 8)[:, 1, 2:] += 500
+    lm.choose_precision("bf16-mixed", lambda: rows)
+    assert lm.precision.name == "bf16 with float32 attention"
+    assert lm.training and all(parameter.grad is None for parameter in lm.parameters())
+
+
+@pytest.mark.parametrize("precision", MIXED["bf16-mixed"], ids=lambda precision: precision.name)
+def test_activation_checkpointing_runs_layers_twice_and_changes_nothing(model_folder, precision):
+    rows, found, calls = tiny.packed_rows([[5, 11], [16]], 16)[0], [], []
+    for checkpointed in (False, True):
+        lm = load(model_folder("llama"))
+        lm.use_precision(precision)
+        if checkpointed:
+            lm.checkpoint_activations()
+        lm.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_, c=checkpointed: calls.append(c))
+        lm.scorer()(rows).objective.backward()
+        found.append(gradients(lm))
+    assert calls == [False, True, True]
+    torch.testing.assert_close(*found, rtol=0, atol=0)
