@@ -1,0 +1,1 @@
+"""Measurements that the docs report. Run each from the checkout as `python -m benchmarks.NAME`."""
