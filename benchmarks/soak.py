@@ -99,7 +99,7 @@ def main() -> None:
         for layout in options.layouts:
             ranks, log = 1 if layout == "one" else 2, folder / "log"
             common = ["--config", json.dumps(config), f"--trainer.devices={ranks}"]
-            common += ["--trainer.strategy=ModelParallelStrategy"] * (layout == "fsdp")
+            common += ["--trainer.strategy=fsdp2"] * (layout == "fsdp")
             for name in ("warm", "whole"):
                 started = time.perf_counter()
                 attempt(

@@ -13,7 +13,7 @@ from benchmarks import corpora
 from benchmarks.processes import measure
 from cpt.data.plan import Batch
 
-LAYOUTS = {"DDP": "ddp", "FSDP2": "ModelParallelStrategy"}
+LAYOUTS = {"DDP": "ddp", "FSDP2": "fsdp2"}
 
 
 class Meter(cpt.Callback):

@@ -11,5 +11,4 @@ replay:
   capacity: 32768
 trainer:
   devices: 8
-  strategy:
-    class_path: lightning.pytorch.strategies.ModelParallelStrategy
+  strategy: fsdp2

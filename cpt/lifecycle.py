@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from lightning import LightningModule, Trainer
@@ -137,6 +137,9 @@ class RunModule(LightningModule):
         if isinstance(trainer.strategy, DDPStrategy) and self.lm.has_unused_weights():
             trainer.strategy._ddp_kwargs["find_unused_parameters"] = True
 
+    def configure_callbacks(self) -> list[Any]:
+        return [_Unlock()]
+
     def configure_model(self) -> None:
         """`ModelParallelStrategy` requires this hook, but runs it on the meta device. `setup` shards."""
 
@@ -187,10 +190,6 @@ class RunModule(LightningModule):
 
     def on_train_epoch_end(self) -> None:
         self.trainer.should_stop = True  # the stream is the whole run
-
-    def teardown(self, stage: str) -> None:
-        if stage == "fit":
-            self.run.folder.unlock()
 
     def validation_step(self, name: str, batch_idx: int) -> dict[str, Any]:
         text = domains_of(self.trainer).corpus.eval_sets[name]
@@ -243,6 +242,17 @@ class RunModule(LightningModule):
         return (callback for callback in self.callbacks if isinstance(callback, Callback))
 
 
+class _Unlock(Callback):
+    """Frees the folder however the run ends, since a notebook's process lives on."""
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if hasattr(pl_module, "run"):
+            cast(RunModule, pl_module).run.folder.unlock()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
+
 def callbacks_of(trainer: Trainer) -> list[Any]:
     return vars(trainer)["callbacks"]
 
@@ -266,7 +276,7 @@ def check_trainer(trainer: Trainer) -> None:
         "strategy": (
             isinstance(trainer.strategy, SingleDeviceStrategy | ModelParallelStrategy)
             or (type(trainer.strategy) is DDPStrategy and trainer.strategy._start_method == "popen"),
-            "it to auto, ddp or ModelParallelStrategy",
+            "it to auto, ddp or fsdp2 (in a script, `ModelParallelStrategy()`)",
         ),
     }
     for key, (fits, remedy) in instead.items():

@@ -9,7 +9,7 @@ from pathlib import Path
 import cpt
 
 
-def given(name, **settings):
+def given(name, /, **settings):
     """The value of `--trainer.callbacks`."""
     return json.dumps([{"class_path": f"hooks.{name}", "init_args": settings}])
 

@@ -16,7 +16,7 @@ from project import CPT, Project, wait
 from cpt.replay.strategies import STRATEGIES
 
 TWO = {"trainer__devices": 2, "trainer__accelerator": "cuda" if torch.cuda.device_count() >= 2 else "cpu"}
-LAYOUTS = {"ddp": TWO, "fsdp": {**TWO, "trainer__strategy": "ModelParallelStrategy"}}
+LAYOUTS = {"ddp": TWO, "fsdp": {**TWO, "trainer__strategy": "fsdp2"}}
 COMBINERS = ["sum", "pcgrad", "agem"]
 # A batch of 7 doesn't divide by the ranks, and the watch set below has one window, so a rank has none.
 CASES = {
@@ -117,7 +117,7 @@ def test_a_run_moves_between_one_device_ddp_and_fsdp(ran):
 
 def test_three_ranks_resume_exactly_though_their_sums_have_an_order(project):
     three = {"trainer__devices": 3, "trainer__accelerator": "cpu", "data__batch_size": 4}
-    sharded = {**three, "trainer__strategy": "ModelParallelStrategy", "model__combiner": "pcgrad"}
+    sharded = {**three, "trainer__strategy": "fsdp2", "model__combiner": "pcgrad"}
     runs = [project.arguments(root="whole", **three), project.arguments(trainer__max_steps=8, **three)]
     runs += [project.arguments(**three), project.arguments(root="uneven", trainer__max_steps=9, **sharded)]
     run_many(project, runs, ranks=3)

@@ -81,7 +81,6 @@ class Checkpoint(Callback, LightningCheckpoint):  # the second base keeps Lightn
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._stopped_by:
-            cast("ContinualLM", pl_module).run.folder.unlock()
             name = signal.Signals(self._stopped_by).name
             say(f"Stopped by {name} after step {self._saved_step}, and saved. The same command continues.")
             # Lightning kills the first rank if another exits with an error, so only the first reports one.

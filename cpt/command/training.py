@@ -11,6 +11,7 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from cpt import ranks
@@ -139,6 +140,8 @@ class Command(LightningCLI):
         self.root = self.model.given_root = Path(root).expanduser()
         self.config[f"{self.subcommand}.trainer.default_root_dir"] = str(root)
         logs = self.root / "validate" if self.subcommand == "validate" else self.root
+        if config["strategy"] in ("fsdp2", ModelParallelStrategy.__name__):  # Lightning has no name for it
+            config["strategy"] = ModelParallelStrategy()
         if config["logger"] in (None, True):
             config["logger"] = CSVLogger(logs)
         text = self._parser(self.subcommand).dump(self.config[str(self.subcommand)], skip_none=False)
@@ -158,6 +161,7 @@ class Command(LightningCLI):
             # Before any other process starts, or any log is made.
             run = model.open_run(trainer, self.datamodule)
             if run.is_complete():
+                run.folder.unlock()
                 print(results_tables(run.folder.read_results() or {}))
                 print(f"\nThe run in {self.root} is complete.")
                 return

@@ -10,6 +10,9 @@ from torch.distributed.tensor import DTensor
 from cpt import ranks
 
 GRAM_COLUMNS = 2**20  # summed in float32; the blocks' sums are added in float64
+# Their names changed after torch 2.11.
+reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class TaskGradients:
@@ -38,7 +41,7 @@ class TaskGradients:
                 part.copy_(ranks.local(parameter.grad).flatten())
                 parameter.grad, self.used[number] = None, 1
         if self.slices > 1:
-            dist.reduce_scatter_tensor(row, flat)
+            reduce_scatter(row, flat)
             row /= self.slices
         self.taken += 1
 
@@ -53,7 +56,7 @@ class TaskGradients:
             own.add_(row, alpha=weight)
         if self.slices > 1:
             flat = own.new_empty(len(own) * self.slices)
-            dist.all_gather_into_tensor(flat, own)
+            all_gather(flat, own)
         for parameter, part, used in zip(
             self.parameters, self._parts(flat), ranks.total(self.used), strict=True
         ):
