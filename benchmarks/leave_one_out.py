@@ -47,9 +47,7 @@ def main() -> None:
         with torch.no_grad():
             return lm.scorer()(rows).judged.nats.mean(-1), looks
 
-    print(
-        "| optimizer | sensitivity, mean of the looks | last look alone | the row's loss |\n|---|---:|---:|---:|"
-    )
+    print("| optimizer | mean of the looks | last look | the row's loss |\n|---|---:|---:|---:|")
     for kind in ("adam", "sgd"):
         losses, looks = train(kind, None)
         rises = torch.stack([train(kind, row)[0][row] - losses[row] for row in range(len(rows))])

@@ -10,7 +10,7 @@ from benchmarks import corpora, runs
 STRATEGIES = ["none", "uniform", "goldilocks", "confidence", "weighted", "sensitivity", "hybrid", "core"]
 METHODS: dict[str, tuple[dict[str, Any], str]] = {
     **{name: ({"strategy": name}, "sum") for name in STRATEGIES},
-    "uniform-small": ({"candidates": 64}, "sum"),  # about as many rows as the scored strategies keep
+    "uniform-small": ({"candidates": 32}, "sum"),  # about as many rows as the scored strategies keep
     "pcgrad": ({}, "pcgrad"),
     "agem": ({}, "agem"),
 }
@@ -31,9 +31,9 @@ def main() -> None:
     parser = corpora.arguments(__doc__)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--domains", type=int, default=len(corpora.DOMAINS))
-    parser.add_argument("--steps", type=int, default=80, help="in each domain")
+    parser.add_argument("--steps", type=int, default=48, help="in each domain")
     parser.add_argument("--seq_len", type=int, default=128)
-    parser.add_argument("--eval_documents", type=int, default=32)
+    parser.add_argument("--eval_documents", type=int, default=24)
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

@@ -76,9 +76,9 @@ def main() -> None:
         domains = [
             {**corpora.split(options.corpora, name, folder, 2), "steps": 16} for name in corpora.DOMAINS[:3]
         ]
-        # A tiny random model with a small vocabulary, so that saving, scoring and exporting fill much of a run.
+        # A tiny random model with a small vocabulary, so that saving and scoring fill much of a run.
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
-        tokenizer = tokenizer.train_new_from_iterator([Path(domains[0]["eval_path"]).read_text()], 500)
+        tokenizer = tokenizer.train_new_from_iterator([(folder / "law.eval.jsonl").read_text()], 500)
         tokenizer.save_pretrained(folder / "model")
         shape: dict[str, Any] = {
             "n_embd": 32,
@@ -114,9 +114,7 @@ def main() -> None:
                 if outcome(root) != outcome(folder / layout / "whole"):
                     raise SystemExit(f"{layout}: a run ended differently after {kills} kills.")
                 resumed.update(json.loads((root / "results.json").read_text())["train"]["resumed_at"])
-            print(
-                f"{layout}: {kills} kills in {runs} runs, resumed at {len(resumed)} different steps: all identical"
-            )
+            print(f"{layout}: {kills} kills in {runs} runs, resumed at {len(resumed)} steps: all identical")
 
 
 if __name__ == "__main__":

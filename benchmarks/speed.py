@@ -1,4 +1,4 @@
-"""Times a whole `cpt fit` beside transformers' Trainer: start-up, tokenizing, training, scoring and saving."""
+"""Times a whole `cpt fit` beside transformers' Trainer: from start-up to the last score and save."""
 
 import json
 import statistics

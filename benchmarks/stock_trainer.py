@@ -35,7 +35,7 @@ def main(config_file: str, precision: str) -> None:
         source["name"]: load(source.get("eval_path", source["path"]))
         for source in data["domains"] + data["watch"]
     }
-    scores = []
+    scores: list[dict[str, float]] = []
     for domain in data["domains"]:
         settings = transformers.TrainingArguments(
             f"{precision}/{domain['name']}",

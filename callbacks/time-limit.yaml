@@ -1,5 +1,3 @@
 # Saves and stops after eight hours. The same command continues the run.
 trainer:
-  callbacks+:
-    - class_path: lightning.pytorch.callbacks.Timer
-      init_args: {duration: "00:08:00:00", verbose: false}
+  max_time: "00:08:00:00"

@@ -3,14 +3,13 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Timer
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.device_mesh import init_device_mesh
 
 from cpt import ranks
@@ -21,10 +20,9 @@ from cpt.callbacks.replay import Replay
 from cpt.data.module import Domains, domains_of
 from cpt.data.plan import Batch
 from cpt.data.rows import Rows
-from cpt.errors import UserError, require
+from cpt.errors import UserError
 from cpt.lm.memory import micro_batch_tokens
 from cpt.lm.model import LanguageModel
-from cpt.lm.precision import MIXED
 from cpt.lm.pretrained import Pretrained
 from cpt.lm.scoring import score_windows
 from cpt.lm.sharding import load_sharded
@@ -33,9 +31,9 @@ from cpt.run import checkpoints
 from cpt.run.folder import default_root
 from cpt.run.opening import Run
 from cpt.run.tally import Tally
+from cpt.run.trainer_settings import check_trainer
 
 PRECISION_PROBE_TOKENS = 512
-LIGHTNING_MAX_EPOCHS = 1000  # what Lightning sets when the user doesn't
 
 
 class RunModule(LightningModule):
@@ -111,6 +109,7 @@ class RunModule(LightningModule):
         trainer, data = self.trainer, domains_of(self.trainer)
         # Lightning's own use of torch, which users can do nothing about.
         warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")
+        warnings.filterwarnings("ignore", ".*not supported by the model summary")
         trainer.limit_val_batches = 0 if stage == "fit" else 1.0  # in `fit`, Evaluation does the scoring
         if stage != "fit":
             check_trainer(trainer)
@@ -126,12 +125,13 @@ class RunModule(LightningModule):
         for note in data.corpus.notes:
             say(note)
         if stage == "fit" or not hasattr(self, "lm"):
+            earlier = self.run.saved.get("cpt", {}).get("precision") if stage == "fit" else None
             self.lm = self._load(self.pretrained)
             if self.activation_checkpointing:
                 self.lm.checkpoint_activations()
-            earlier = self.run.saved.get("cpt", {}).get("precision") if stage == "fit" else None
-            self.lm.choose_precision(str(trainer.precision), cache(lambda: _precision_probe(data)), earlier)
-        tokens = micro_batch_tokens(self.lm)
+            self.lm.choose_precision(str(trainer.precision), _precision_probe(data), earlier)
+        # The ranks divide a step by this size, so it must be the same even where their devices aren't.
+        tokens = ranks.on_first(lambda: micro_batch_tokens(self.lm, data.row_length))
         self.micro_batch_rows = data.micro_batch_size or max(1, tokens // data.row_length)
         self.scoring_tokens = self.micro_batch_rows * data.row_length if data.micro_batch_size else tokens
         if isinstance(trainer.strategy, DDPStrategy) and self.lm.has_unused_weights():
@@ -170,11 +170,8 @@ class RunModule(LightningModule):
         self.first_step = self.tally.steps
         devices = f"{ranks.count()} x {self.device.type}" + ", sharded" * self.lm.sharded
         say(f"{self.pretrained.name} on {devices}: {self.lm.describe()}; learning rate {self.peak_lr:g}.")
-        say(
-            f"{len(data.plan):,} steps to go"
-            + f" from {run.checkpoint}" * bool(run.checkpoint)
-            + f", in {run.folder.root}"
-        )
+        start = "" if run.checkpoint is None else f" from {run.checkpoint}"
+        say(f"{len(data.plan):,} steps to go{start}, in {run.folder.root}")
         if not len(data.plan):
             trainer.limit_train_batches = 0
         for callback in self._own_callbacks():
@@ -255,32 +252,6 @@ class _Unlock(Callback):
 
 def callbacks_of(trainer: Trainer) -> list[Any]:
     return vars(trainer)["callbacks"]
-
-
-def check_trainer(trainer: Trainer) -> None:
-    """Refuses Lightning's settings that would be ignored or give a wrong result, and names what to use."""
-    instead = {
-        "gradient_clip_val": (not trainer.gradient_clip_val, "`model.clip_norm`"),
-        "accumulate_grad_batches": (
-            trainer.accumulate_grad_batches == 1,
-            "`data.batch_size` for the whole step, and `data.micro_batch_size` for what runs at once",
-        ),
-        "max_epochs": (trainer.max_epochs in (None, -1, 1, LIGHTNING_MAX_EPOCHS), "`epochs` on a domain"),
-        "min_epochs": (not trainer.min_epochs, "`epochs` on a domain"),
-        "min_steps": (not trainer.min_steps, "`steps` on a domain"),
-        "overfit_batches": (not vars(trainer)["overfit_batches"], "`epochs` on a small domain"),
-        "precision": (
-            trainer.precision in MIXED,
-            f"it to one of {', '.join(MIXED)}, which keep float32 weights",
-        ),
-        "strategy": (
-            isinstance(trainer.strategy, SingleDeviceStrategy | ModelParallelStrategy)
-            or (type(trainer.strategy) is DDPStrategy and trainer.strategy._start_method == "popen"),
-            "it to auto, ddp or fsdp2 (in a script, `ModelParallelStrategy()`)",
-        ),
-    }
-    for key, (fits, remedy) in instead.items():
-        require(fits, f"cpt can't use this `trainer.{key}`. Set {remedy}.")
 
 
 def _precision_probe(data: Domains) -> Rows:

@@ -103,11 +103,7 @@ class ContinualLM(RunModule):
                 self._settle_buckets(score)
             if self.pretrained.dropout:
                 torch.manual_seed(make_key(stage.seed, "dropout", self.tally.steps, ranks.rank()))
-            names = [name for name, rows in batch.tasks.items() if len(rows)]
-            groups = group_tasks(
-                names, self.combiner if stage.name in names else "sum", self.max_tasks, batch.step
-            )
-            tasks = [Rows.join([batch.tasks[name] for name in group]) for group in groups]
+            tasks = self._tasks(batch)
             conflicts: dict[str, float] = {}
             if len(tasks) == 1:
                 nats = self._backward(tasks[0], score, batch.target_count, reduce=True)
@@ -127,6 +123,12 @@ class ContinualLM(RunModule):
             f"{self.tally.steps}. None of them reached the weights. Try a lower `model.lr`.",
         )
         return self._report(batch, nats, {"lr": lr, "gradient_norm": norm}, conflicts)
+
+    def _tasks(self, batch: Batch) -> list[Rows]:
+        names = [name for name, rows in batch.tasks.items() if len(rows)]
+        combiner = self.combiner if batch.stage.name in names else "sum"  # a tiny batch can be all replay
+        groups = group_tasks(names, combiner, self.max_tasks, batch.step)
+        return [Rows.join([batch.tasks[name] for name in group]) for group in groups]
 
     def _backward(
         self, rows: Rows, score: Callable[[Rows], Scored], step_targets: int, reduce: bool
@@ -164,13 +166,13 @@ class ContinualLM(RunModule):
         if (scaler := getattr(self.trainer.precision_plugin, "scaler", None)) is not None:
             scaler.unscale_(optimizer)
         gradients = [parameter.grad for parameter in self._trained if parameter.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        norm = torch.nn.utils.get_total_norm(gradients)
         length = float(ranks.whole(norm))
         sound = finite_loss and math.isfinite(length)
         if not sound:
             optimizer.zero_grad()  # the step then changes nothing, but Lightning and the scaler count it
         elif self.clip_norm is not None and length > self.clip_norm:
-            torch.nn.utils.clip_grads_with_norm_(self._trained, self.clip_norm, norm, foreach=True)
+            torch.nn.utils.clip_grads_with_norm_(self._trained, self.clip_norm, norm)
         for group in optimizer.param_groups:
             group["lr"] = lr
         cast(Any, self.optimizers()).step()

@@ -67,6 +67,16 @@ def on_first(work: Callable[[], Item]) -> Item:
     return results[0]
 
 
+def all_are_here() -> bool:
+    """Whether every rank calls this within a short while."""
+    try:
+        if count() > 1:
+            dist.monitored_barrier(_patient_group(dist.group.WORLD), timedelta(seconds=20))
+    except RuntimeError:
+        return False
+    return True
+
+
 @cache
 def _patient_group(_world: Any) -> Any:
     return dist.new_group(backend="gloo", timeout=timedelta(days=30))

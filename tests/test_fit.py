@@ -11,7 +11,7 @@ import yaml
 from project import CPT
 from references import plain_scores
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "mixtral", "bloom"])
@@ -161,6 +161,18 @@ def test_dropout_is_off_unless_asked_for_and_the_export_keeps_it(project, model_
     dropped = project.fit("dropped", model__dropout=True, **settings)
     assert dropped["R"]["loss"]["law"][0] == whole["R"]["loss"]["law"][0]
     assert abs(dropped["R"]["loss"]["law"][1] - whole["R"]["loss"]["law"][1]) > 1e-3
+
+
+def test_an_export_keeps_the_chat_template_and_even_odd_generation_settings(project, tmp_path):
+    folder = tiny.save_model("llama", tmp_path / "chat")
+    (folder / "generation_config.json").write_text('{"do_sample": false, "temperature": 0.6}')
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    project.fit(model__name=str(folder), data__domains=project.domains(1))
+    export = project.folder / "run/models/law"
+    assert AutoModelForCausalLM.from_pretrained(export).generation_config.temperature == 0.6
+    assert (
+        AutoTokenizer.from_pretrained(export).apply_chat_template([{"content": "a"}], tokenize=False) == "a!"
+    )
 
 
 def test_a_16_bit_checkpoint_trains_on_float32_weights(project, tmp_path):

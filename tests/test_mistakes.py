@@ -28,6 +28,7 @@ MISTAKES = [
     ({"model__name": "not a name"}, ["model.name", "not a name"]),
     ({"model__rate": 1}, ["model.rate"]),
     ({"model__lr": "fast"}, ["model.lr", "fast"]),
+    ({"seed_everything": -1}, ["seed_everything"]),
     ({"model__lr": -1}, ["model.lr"]),
     ({"replay__strategy": "best"}, ["replay.strategy", "goldilocks"]),
     ({"replay__fraction": 1}, ["replay.fraction"]),

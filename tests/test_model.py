@@ -16,7 +16,7 @@ from cpt.lm.model import LanguageModel
 from cpt.lm.precision import MIXED
 from cpt.lm.pretrained import Pretrained
 
-PACKING = [name for name in tiny.ARCHITECTURES if name not in ("bloom", "mamba", "bert")]
+PACKING = [name for name in tiny.ARCHITECTURES if name not in ("bloom", "mamba", "roberta", "bert")]
 
 
 def load(folder, **options):
@@ -127,12 +127,12 @@ def test_the_probe_takes_bf16_only_where_it_is_true(model_folder, monkeypatch):
     monkeypatch.setattr("cpt.lm.precision.has_fast_bf16", lambda device: True)
     rows, _ = tiny.packed_rows([[32], [32]], 32)
     lm = load(model_folder("neox"))
-    lm.choose_precision("bf16-mixed", lambda: rows)
+    lm.choose_precision("bf16-mixed", rows)
     assert lm.precision.name == "bf16"
     # Softmax ignores what all keys share, but bfloat16 rounds away what they don't.
     for layer in lm.model.gpt_neox.layers:
         layer.attention.query_key_value.bias.data.view(4, 3, 8)[:, 1, 2:] += 500
-    lm.choose_precision("bf16-mixed", lambda: rows)
+    lm.choose_precision("bf16-mixed", rows)
     assert lm.precision.name == "bf16 with float32 attention"
     assert lm.training and all(parameter.grad is None for parameter in lm.parameters())
 

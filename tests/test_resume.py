@@ -142,6 +142,7 @@ def test_a_fork_may_change_settings(project):
     before, start = files_in(project.folder / "parent"), "parent/checkpoints/step-00000008.ckpt"
     project.fit("same", ckpt_path=start)
     project.assert_identical("parent", "same")
+    assert project.fit("copy", ckpt_path="parent")["R"] == parent["R"]
 
     changes = {"model__lr": 1e-9, "replay__strategy": "goldilocks", "data__domains": project.domains(6, 3)}
     project.fit("fork", ckpt_path=start, **changes)

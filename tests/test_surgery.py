@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torchjd.aggregation import PCGradWeighting
 
 from cpt.optim.surgery import agem, conflict, group_tasks, pcgrad
 
@@ -40,15 +41,13 @@ def test_pcgrad_equals_the_algorithm_on_whole_vectors(case):
 
 @given(cases)
 def test_pcgrad_equals_torchjd(case):
-    weighting = pytest.importorskip("torchjd.aggregation").PCGradWeighting()
-
     class TorchOrder:
         def permutation(self, count):
             return torch.randperm(count).numpy()
 
     gram = gradients_of(case) @ gradients_of(case).T
     torch.manual_seed(case[0])
-    expected = weighting(torch.from_numpy(gram)).numpy()
+    expected = PCGradWeighting()(torch.from_numpy(gram)).numpy()
     torch.manual_seed(case[0])
     assert pcgrad(gram, TorchOrder()) == pytest.approx(expected)
 

@@ -51,6 +51,7 @@ ARCHITECTURES = {
         "mamba",
         {"vocab_size": VOCABULARY, "hidden_size": 16, "num_hidden_layers": 2, "state_size": 4},
     ),
+    "roberta": ("roberta", {**SIZES, "is_decoder": True, "pad_token_id": 1}),  # its positions start at 2
     "bert": ("bert", SIZES),
 }
 ALPHABETS = {"law": "abcdefgh", "code": "ijklmnop", "verse": "qrstuvwx", "news": "aeiouyz"}

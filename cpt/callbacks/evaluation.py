@@ -50,6 +50,7 @@ class Evaluation(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._trainer, self._module, self._data = trainer, cast("ContinualLM", pl_module), domains_of(trainer)
+        self.measured = Measurements()  # a script may validate and then fit with the same callback
 
     def on_run_ready(self, trainer: Trainer, module: "ContinualLM") -> None:
         self.measured.keep_only({name: text.digest for name, text in self._data.corpus.eval_sets.items()})
@@ -78,7 +79,7 @@ class Evaluation(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, batch_idx: int
     ) -> None:
         stage, steps = batch.stage, batch.step + 1
-        if steps <= self.lca_steps:
+        if steps <= self.lca_steps and stage.name in self.measured.learning:
             self.measured.learning[stage.name].append(self._probe(stage.name).measures()["accuracy"])
         interval = self._interval(stage)
         if interval and steps % interval == 0 and not batch.ends_stage:

@@ -62,6 +62,11 @@ class Replay(Callback):
         self.candidates, self.sensitivity = candidates, sensitivity
         self.scoring = Scoring(tuple(self.strategy.needs), looks or self.strategy.looks, look_decay)
         self.buffer = Buffer(capacity)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        self.buffer = Buffer(self.buffer.capacity)
         self._pool: Pool | None = None
         self._saved_pool: dict[str, Any] | None = None
         self._probes: dict[str, Rows] = {}  # rows that were kept out of training

@@ -28,9 +28,9 @@ from cpt.command.parser import Parser, with_configs_found
 from cpt.data.module import Domains
 from cpt.disk import write_atomically
 from cpt.errors import UserError, first_line, require
-from cpt.lifecycle import check_trainer
 from cpt.module import ContinualLM
 from cpt.report.tables import plan_table, results_tables
+from cpt.run.trainer_settings import check_trainer
 
 TRAINER_DEFAULTS = {
     "precision": "bf16-mixed",  # allowed, not forced: the probe decides
@@ -60,7 +60,7 @@ def main() -> None:
             load_from_checkpoint_support=False,
         )
     except UserError:
-        if ranks.rank() == 0:  # every rank has the same mistake, and one report is enough
+        if not ranks.all_are_here() or ranks.rank() == 0:  # one report is enough for a mistake that all share
             raise
     finally:
         if dist.is_initialized():
@@ -112,9 +112,13 @@ class Command(LightningCLI):
     def _parse_ckpt_path(self) -> None:
         """Lightning would let the checkpoint's settings beat the command line."""
 
-    def before_instantiate_classes(self) -> None:
+    def _set_seed(self) -> None:
         seed = self._get(self.config, "seed_everything")
-        require(seed is not False, "`seed_everything` needs a number: every random choice follows from it.")
+        require(
+            seed is not False and 0 <= seed < 2**32,
+            f"`seed_everything` needs a number from 0 to {2**32 - 1:,}, not {seed}.",
+        )
+        super()._set_seed()
 
     def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Any]) -> Trainer:
         extra = config.get("callbacks") or []

@@ -52,7 +52,9 @@ class Judged(NamedTuple):
 
     def spread(self, places: Tensor, shape: torch.Size) -> "Judged":
         """The values at their places in rows of this shape, with 0 elsewhere."""
-        return Judged(*(values.new_zeros(shape).put_(places, values) for values in self))
+        return Judged(
+            *(part.new_zeros(shape.numel()).index_put_((places,), part).view(shape) for part in self)
+        )
 
 
 class Errors(NamedTuple):

@@ -29,7 +29,7 @@ def isolates_documents(model: Any) -> bool:
     rows = probe_rows(model)
     packed, reach = _reach(model, rows, position=-1)
     with torch.no_grad():
-        alone = run_model(model, rows[:, DOCUMENT:]).logits[0, -1].log_softmax(-1)
+        alone = run_model(model, rows[:, DOCUMENT:], position_ids=None).logits[0, -1].log_softmax(-1)
     return not reach[:DOCUMENT].any() and torch.allclose(packed, alone, rtol=0, atol=1e-2)
 
 

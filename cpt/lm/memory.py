@@ -13,16 +13,18 @@ BYTES_FOR_A_UNIT = 80  # what a layer keeps for backward, for each token and uni
 BYTES_FOR_A_LOGIT = 20
 
 
-def micro_batch_tokens(lm: LanguageModel) -> int:
+def micro_batch_tokens(lm: LanguageModel, row_length: int) -> int:
     """From the sizes of the model and the device, never from what is free now, so that runs repeat."""
     model = lm.model
     vocabulary, width = model.get_input_embeddings().weight.shape
     config = model.config.get_text_config()
     width, layers = getattr(config, "hidden_size", width), getattr(config, "num_hidden_layers", 1)
-    if model.is_activation_checkpointing:
-        token_bytes = width * (4 * layers + BYTES_FOR_A_UNIT)
-    else:
-        token_bytes = width * layers * BYTES_FOR_A_UNIT
+    layer_bytes = width * BYTES_FOR_A_UNIT
+    if config._attn_implementation == "eager":  # it keeps the attention weights
+        layer_bytes += getattr(config, "num_attention_heads", 0) * row_length * BYTES_FOR_A_LOGIT
+    token_bytes = (
+        4 * width * layers + layer_bytes if model.is_activation_checkpointing else layers * layer_bytes
+    )
     if lm.logit_map is None:
         token_bytes += vocabulary * BYTES_FOR_A_LOGIT
 

@@ -72,15 +72,15 @@ class LanguageModel(nn.Module):
         self.precision = precision
         keep_attention_in_float32(self.model, precision.float32_attention)
 
-    def choose_precision(self, setting: str, rows: Callable[[], Rows], earlier: str | None = None) -> None:
-        """Takes the fastest precision within Lightning's `setting` that agrees with float32 on some rows.
+    def choose_precision(self, setting: str, rows: Rows, earlier: str | None = None) -> None:
+        """Takes the fastest precision within Lightning's `setting` that agrees with float32 on `rows`.
 
         A resumed run keeps its `earlier` choice, if this device has it.
         """
 
         def loss_in(precision: Precision) -> Tensor:
             self.use_precision(precision)
-            return self.scorer()(rows()).objective / rows().target_count
+            return self.scorer()(rows).objective / rows.target_count
 
         options = candidates(setting, self.model.device)
         if self.logit_map is None:
@@ -128,12 +128,15 @@ class LanguageModel(nn.Module):
         return torch.autocast(self.model.device.type, dtype, dtype != torch.float32, cache_enabled=False)
 
     def _run(self, rows: Rows, balancing: bool, hidden: bool) -> tuple[Tensor, Tensor | float]:
-        options = {"output_router_logits": True} if balancing and self.balancing_weight else {}
+        balancing = balancing and bool(self.balancing_weight)
+        options: dict[str, Any] = {"output_router_logits": True} if balancing else {}
+        if not self.packs:
+            options["position_ids"] = None  # some models don't count from 0
         with self.autocast():
             if self.logit_map is not None:
                 states, output = run_body(self.model, rows, **options)
             else:
                 output = run_model(self.model, rows, output_hidden_states=hidden, **options)
                 states = output.hidden_states[-1] if hidden else output.logits
-        loss = getattr(output, "aux_loss", None) if options else None
+        loss = getattr(output, "aux_loss", None) if balancing else None
         return states, 0.0 if loss is None else self.balancing_weight * loss

@@ -46,8 +46,9 @@ MIXED: dict[str, list[Precision]] = {
 
 
 def candidates(setting: str, device: torch.device) -> list[Precision]:
-    """What Lightning's `precision` setting allows on this device, besides float32."""
-    return [] if setting == "bf16-mixed" and not has_fast_bf16(device) else MIXED[setting]
+    """What Lightning's `precision` setting allows on every rank's device, besides float32."""
+    slow = setting == "bf16-mixed" and ranks.total(torch.tensor(int(not has_fast_bf16(device)))) > 0
+    return [] if slow else MIXED[setting]
 
 
 def has_fast_bf16(device: torch.device) -> bool:

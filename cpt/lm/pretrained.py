@@ -45,6 +45,10 @@ class Pretrained:
             or "AutoModelForCausalLM" in getattr(config, "auto_map", {}),
             f"`model.name`: {self.name} is a {config.model_type} model, not a causal language model.",
         )
+        require(
+            not getattr(config, "quantization_config", None),
+            f"`model.name`: {self.name} is quantized. Train the model that it was made from.",
+        )
         return config
 
     @cached_property
@@ -125,8 +129,14 @@ class Pretrained:
 
     def export(self, model: Any, weights: dict[str, Any] | None, folder: Path) -> None:
         """Writes a folder that plain transformers loads, with the dropout that the model came with."""
+        # Transformers loads generation settings that it then refuses to save, so they are written apart.
+        generation, model.generation_config = model.generation_config, transformers.GenerationConfig()
         with _quiet():
-            model.save_pretrained(folder, state_dict=weights)
+            try:
+                model.save_pretrained(folder, state_dict=weights)
+            finally:
+                model.generation_config = generation
+            generation.to_json_file(folder / "generation_config.json")
             config = copy.deepcopy(model.config)
             vars(config.get_text_config()).update(self._dropouts)
             config.architectures = [type(model).__name__.removeprefix("FSDP")]

@@ -4,7 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from cpt.data.plan import Batch, Stage
+from cpt.data.rows import Rows
 from cpt.keyed import make_key
 from cpt.replay.candidates import Candidates
 from cpt.replay.looks import FORWARD_COST, Looker, look_cost
@@ -12,6 +15,7 @@ from cpt.replay.reservoir import Reservoir
 
 SCORING_SHARE = 0.1  # of the domain's training, by default
 FEWEST_CANDIDATES = 32
+ROWS_AT_ONCE = 256  # packing rows takes many times their size
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,9 @@ class Pool:
             numbers, text = self.reservoir.numbers(), self.stage.text
             if not len(numbers):
                 return
-            self.candidates = Candidates(text.rows(numbers), text.groups(numbers))
+            parts = np.array_split(numbers, math.ceil(len(numbers) / ROWS_AT_ONCE))
+            groups = [group for part in parts for group in text.groups(part)]
+            self.candidates = Candidates(Rows.join([text.rows(part) for part in parts]), groups)
         means = self.candidates.scores
         self.weight = self.weight * self.scoring.decay + 1
         for name, values in looker.look(self.candidates.rows, self.scoring.needs).items():

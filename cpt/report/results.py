@@ -67,7 +67,7 @@ def build_results(
         "exposure": {"mean": [], "max": []},
         **entries,
         "groups": {name: _by_group(measured, stages, name) for name in tokens},
-        "learning_curves": {name: measured.learning[name] for name in trained},
+        "learning_curves": {name: curve for name, curve in measured.learning.items() if name in trained},
         "curves": {name: _curve(measured.curves[name]) for name in tokens if name in measured.curves},
     }
     return tree_map_only(float, lambda value: value if math.isfinite(value) else None, results)
@@ -118,7 +118,7 @@ def _worst_groups(measured: Measurements, trained: list[str]) -> dict[str, Any]:
 
 
 def _speed(measured: Measurements, trained: list[str], beta: int) -> dict[str, Any]:
-    curves = [measured.learning[name] for name in trained]
+    curves = [measured.learning[name] for name in trained if name in measured.learning]
     beta = min([beta, *(len(curve) - 1 for curve in curves)])  # a domain may have fewer steps
     return {"lca": metrics.lca(curves, beta) if curves else None, "lca_beta": beta}
 

@@ -85,7 +85,7 @@ class Run:
     def _claim(self, start_from: Path | None) -> tuple[Record | None, Path | None, str | None]:
         """The folder's record, the checkpoint to go on from, and the one that the run was forked from."""
         if start_from is not None:
-            require(start_from.is_file() or self.folder.record_file.exists(), _no_checkpoint(start_from))
+            require(start_from.exists() or self.folder.record_file.exists(), _no_checkpoint(start_from))
         self.folder.lock()
         old = self.folder.read_record()
         forked_from = None if old is None else old.forked_from
@@ -104,8 +104,7 @@ class Run:
         if chosen is None and forked_from is not None:
             chosen = Path(forked_from)
         if chosen is not None:
-            require(chosen.is_file(), _no_checkpoint(chosen))
-            checkpoints.verify(chosen)
+            chosen = _whole_checkpoint(chosen)
         return old, chosen, forked_from
 
     def _checked(
@@ -143,5 +142,16 @@ class Run:
         return identity
 
 
+def _whole_checkpoint(path: Path) -> Path:
+    """The file itself, or the newest one in a run's folder or in its `checkpoints/`."""
+    if path.is_file():
+        checkpoints.verify(path)
+        return path
+    newest = RunFolder(path.parent if path.name == "checkpoints" else path).newest_whole_checkpoint()
+    if newest is None:
+        raise UserError(_no_checkpoint(path))
+    return newest
+
+
 def _no_checkpoint(path: Path) -> str:
-    return f"`ckpt_path`: there is no checkpoint file {path}."
+    return f"`ckpt_path`: there is no checkpoint at {path}."
