@@ -71,7 +71,7 @@ def buffer_milliseconds(model: str, path: Path, copies: int) -> float:
         "".join(line.replace('": "', f'": "{n} ', 1) + "\n" for n in range(copies) for line in lines)
     )
     domains = [{"path": larger, "name": name, "steps": 40, "eval_path": path} for name in ("first", "second")]
-    run = runs.fit({"name": model}, {"domains": domains, "seq_len": 4}, [cpt.Replay(capacity=256)])
+    run = runs.fit({"name": model}, {"domains": domains, "seq_len": 4}, [cpt.Replay("uniform", capacity=256)])
     return 1000 * 2 * statistics.mean(run.calls("Replay.on_train_batch"))
 
 

@@ -10,9 +10,12 @@ from benchmarks import corpora, runs
 STRATEGIES = ["none", "uniform", "goldilocks", "confidence", "weighted", "sensitivity", "hybrid", "core"]
 METHODS: dict[str, tuple[dict[str, Any], str]] = {
     **{name: ({"strategy": name}, "sum") for name in STRATEGIES},
-    "uniform-small": ({"candidates": 32}, "sum"),  # about as many rows as the scored strategies keep
-    "pcgrad": ({}, "pcgrad"),
-    "agem": ({}, "agem"),
+    "uniform-small": (
+        {"strategy": "uniform", "candidates": 32},
+        "sum",
+    ),  # about as many rows as the scored strategies keep
+    "pcgrad": ({"strategy": "uniform"}, "pcgrad"),
+    "agem": ({"strategy": "uniform"}, "agem"),
 }
 HEADERS = [
     "method",

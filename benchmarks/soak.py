@@ -20,6 +20,7 @@ from benchmarks import corpora
 # Ranks fork from a server that has done the imports, so the kills land in the run and not in its start-up.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["cpt.command.training", "transformers.models.gpt2.modeling_gpt2"])
+PROTECTIONS = ("protect_base", "predictions", "coupled_head", "shield", "regulate")
 
 
 def rank_main(arguments: list[str], environment: dict[str, str], log: Path) -> None:
@@ -92,7 +93,8 @@ def main() -> None:
         config = {
             "model": {"name": str(folder / "model"), "lr": 1e-3, "combiner": "pcgrad", "dropout": True},
             "data": {"domains": domains, "seq_len": 32, "batch_size": 7, "cache_dir": str(folder / "cache")},
-            "replay": {"strategy": "hybrid", "fraction": 0.4},
+            "replay": {"strategy": "hybrid", "fraction": 0.4, **dict.fromkeys(PROTECTIONS, True)},
+            "evaluation": {"report": False},
             "checkpoint": {"every_steps": 3},
             "trainer": {"accelerator": "cpu", "enable_progress_bar": False},
         }

@@ -48,7 +48,8 @@ def main() -> None:
         config = {
             "model": {"name": options.model},
             "data": {"domains": domains, "seq_len": 16, "batch_size": 32},
-            "replay": {"fraction": 0.5},  # enough that the last step has both earlier domains: three tasks
+            # Enough that the last step has both earlier domains: three tasks.
+            "replay": {"strategy": "uniform", "fraction": 0.5},
             "trainer": {
                 "accelerator": "cpu",
                 "devices": 2,

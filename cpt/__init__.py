@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from cpt.callbacks.checkpoint import Checkpoint as Checkpoint
     from cpt.callbacks.evaluation import Evaluation as Evaluation
     from cpt.callbacks.export import Export as Export
+    from cpt.callbacks.exposure import Exposure as Exposure
     from cpt.callbacks.progress import Progress as Progress
     from cpt.callbacks.replay import Replay as Replay
     from cpt.data.module import Domains as Domains
@@ -27,6 +28,7 @@ _HOMES = {
     "Domains": "cpt.data.module",
     "Evaluation": "cpt.callbacks.evaluation",
     "Export": "cpt.callbacks.export",
+    "Exposure": "cpt.callbacks.exposure",
     "Progress": "cpt.callbacks.progress",
     "Replay": "cpt.callbacks.replay",
     "Source": "cpt.data.sources",

@@ -11,13 +11,16 @@ COMMANDS = {
     "fit": ("training", "Train through the domains, or continue a run."),
     "validate": ("training", "Score a model on the domains and watch sets, without training."),
     "plan": ("training", "Check the settings and the data, and show what a run would do."),
+    "compare": ("compare", "Run a grid of settings and seeds, and compare them."),
+    "influence": ("influence", "Find what the last domain's documents each do to the model."),
+    "report": ("report", "Write a run's report again from its results."),
     "read": ("read", "Print the documents that training would get from a path."),
     "buffer": ("buffer", "Print the rows in a run's replay buffer, with their scores."),
 }
 
 
 def main() -> None:
-    listing = "\n".join(f"  {name:10}{summary}" for name, (_, summary) in COMMANDS.items())
+    listing = "\n".join(f"  {name:11}{summary}" for name, (_, summary) in COMMANDS.items())
     parser = argparse.ArgumentParser(
         prog="cpt",
         usage="cpt COMMAND [--help] ...",

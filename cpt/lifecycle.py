@@ -1,8 +1,7 @@
 """All that the module does around its steps: opening the run, loading the model, restoring and scoring."""
 
 import warnings
-from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict, astuple, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,11 +15,11 @@ from cpt import ranks
 from cpt.bars import progress_bar, say
 from cpt.callbacks.base import Callback
 from cpt.callbacks.checkpoint import Checkpoint
-from cpt.callbacks.replay import Replay
+from cpt.callbacks.evaluation import Evaluation
 from cpt.data.module import Domains, domains_of
 from cpt.data.plan import Batch
 from cpt.data.rows import Rows
-from cpt.errors import UserError
+from cpt.errors import UserError, import_extra
 from cpt.lm.memory import micro_batch_tokens
 from cpt.lm.model import LanguageModel
 from cpt.lm.pretrained import Pretrained
@@ -65,9 +64,23 @@ class RunModule(LightningModule):
         return self.trainer.progress_bar_callback is not None
 
     def result_settings(self) -> dict[str, Any]:
-        return {"model.dropout": self.pretrained.dropout}
+        lora = self.pretrained.lora
+        settings = {"dropout": self.pretrained.dropout, "from_scratch": self.pretrained.from_scratch}
+        rank, alpha, targets = (None, None, ()) if lora is None else astuple(lora)
+        adapters = {"lora_rank": rank, "lora_alpha": alpha, "lora_targets": list(targets)}
+        return {f"model.{key}": value for key, value in (settings | adapters).items()}
+
+    def attune(self, callbacks: list[Any], data: Domains) -> None:
+        """Tells the model, the data and the callbacks what they need of each other."""
+        self.pretrained.seed = data.seed
+        if self.pretrained.lora is not None:
+            import_extra("peft", "lora", "`model.lora_rank`")
+        for callback in callbacks:
+            if isinstance(callback, Callback):
+                callback.on_settings(self, data)
 
     def all_settings(self, callbacks: list[Any], data: Domains, precision: str) -> dict[str, Any]:
+        self.attune(callbacks, data)
         settings = {"replay.strategy": "none", **data.result_settings(), **self.result_settings()}
         for callback in callbacks:
             settings |= callback.result_settings() if isinstance(callback, Callback) else {}
@@ -92,13 +105,11 @@ class RunModule(LightningModule):
             return self.default_root(callbacks_of(trainer), data, str(trainer.precision))
         return self.given_root or root
 
-    def open_run(self, trainer: Trainer, data: Domains) -> Run:
+    def open_run(self, trainer: Trainer, data: Domains, start_from: Path | None = None) -> Run:
         """Checks the settings, the folder and the data. `setup` calls it, unless it has been called."""
         check_trainer(trainer)
         callbacks = callbacks_of(trainer)
-        for callback in callbacks:
-            data.needs = callback.needs if isinstance(callback, Replay) else data.needs
-        start_from = next((each.start_from for each in callbacks if isinstance(each, Checkpoint)), None)
+        start_from = next((each.start_from for each in callbacks if isinstance(each, Checkpoint)), start_from)
         settings = self.all_settings(callbacks, data, str(trainer.precision))
         show = trainer.progress_bar_callback is not None
         self.run = Run(self.root(trainer, data), settings, self.pretrained, data, start_from, show)
@@ -113,6 +124,7 @@ class RunModule(LightningModule):
         trainer.limit_val_batches = 0 if stage == "fit" else 1.0  # in `fit`, Evaluation does the scoring
         if stage != "fit":
             check_trainer(trainer)
+            self.attune(self.callbacks, data)
             with ranks.together():
                 data.prepare(self.pretrained, self.shows_progress)
         else:
@@ -143,10 +155,10 @@ class RunModule(LightningModule):
     def configure_model(self) -> None:
         """`ModelParallelStrategy` requires this hook, but runs it on the meta device. `setup` shards."""
 
-    def load_lm(self, folder: Path | None) -> LanguageModel:
-        """The base model or an export, in this run's precision."""
+    def load_lm(self, name: Path | str | None) -> LanguageModel:
+        """The base model, or one that was trained from it, in this run's precision."""
         lm = self._load(
-            self.pretrained if folder is None else replace(self.pretrained, name=str(folder), revision=None)
+            replace(self.pretrained, lora=None) if name is None else self.pretrained.sibling(str(name))
         )
         lm.use_precision(self.lm.precision)
         return lm
@@ -200,7 +212,8 @@ class RunModule(LightningModule):
         tally = self.tally
         train = {"steps": tally.steps, "tokens": tally.tokens, "resumed_at": self.run.record.resumed_at}
         train |= {"skipped_steps": tally.skipped_steps, "domain_ends": tally.domain_ends, "lr": self.peak_lr}
-        entries = {"train": train, "conflict": tally.conflict()}
+        strategy = self.run.record.identity.settings["replay.strategy"]
+        entries = {"train": train, "strategy": strategy, "conflict": tally.conflict()}
         for callback in self._own_callbacks():
             entries |= callback.results()
         return entries
@@ -235,8 +248,10 @@ class RunModule(LightningModule):
         for callback in self._own_callbacks():
             callback.on_domain_end(self.trainer, self, self.run.finished[-1])
 
-    def _own_callbacks(self) -> Iterator[Any]:
-        return (callback for callback in self.callbacks if isinstance(callback, Callback))
+    def _own_callbacks(self) -> list[Any]:
+        """The results are written last, since they gather from the rest and say that a domain is done."""
+        own = [callback for callback in self.callbacks if isinstance(callback, Callback)]
+        return sorted(own, key=lambda callback: isinstance(callback, Evaluation))
 
 
 class _Unlock(Callback):

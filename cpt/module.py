@@ -12,15 +12,19 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from cpt import ranks
+from cpt.callbacks.replay import Replay
+from cpt.data.module import domains_of
 from cpt.data.plan import Batch
 from cpt.data.rows import Rows
 from cpt.errors import require
 from cpt.keyed import make_key
 from cpt.lifecycle import RunModule
+from cpt.lm.lora import Lora
 from cpt.lm.model import Scored
 from cpt.lm.pretrained import Pretrained
 from cpt.optim.adamw import default_lr, make_adamw
 from cpt.optim.schedule import DECAYS, Schedule, Shape
+from cpt.optim.shield import Shield
 from cpt.optim.surgery import Combiner, agem, conflict, group_tasks, pcgrad
 from cpt.optim.tasks import TaskGradients
 
@@ -28,6 +32,8 @@ MOST_SKIPS_IN_A_ROW = 20  # fp16's loss scale needs up to 16 to come down at the
 
 
 class ContinualLM(RunModule):
+    shield: Shield | None
+
     def __init__(
         self,
         name: str,
@@ -43,6 +49,10 @@ class ContinualLM(RunModule):
         dropout: bool = False,
         activation_checkpointing: bool = False,
         fused_head: bool = True,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        lora_targets: list[str] | None = None,
+        from_scratch: bool = False,
         revision: str | None = None,
         trust_remote_code: bool = False,
         allow_pickle: bool = False,
@@ -52,7 +62,7 @@ class ContinualLM(RunModule):
         Args:
             name: A model on the hub, or a folder.
             lr: The peak learning rate, which is reached again in each domain. By default it follows the
-                model's size: 5e-5 at 100M parameters, and half that at 16 times as many.
+                size of the model's weights, its width and the batch.
             combiner: How the gradients of the current domain and the replayed ones become one update.
             max_tasks: The most gradients that `pcgrad` keeps apart. Further domains share them.
             schedule: How the rate decays within each domain; `wsd` holds it until the last fifth.
@@ -64,13 +74,33 @@ class ContinualLM(RunModule):
             dropout: Keep the model's own dropout on.
             activation_checkpointing: Run each layer again in the backward pass, to save memory.
             fused_head: Compute the loss without keeping the logits, where that suits the model.
+            lora_rank: Train only adapters of this rank. Exports have them merged in.
+            lora_alpha: An adapter's output is scaled by this over the rank. Default: the rank.
+            lora_targets: The last parts of the adapted layers' names. Default: all linear ones but the head.
+            from_scratch: Take only the model's config and tokenizer, and begin with random weights.
             revision: A branch, tag or commit on the hub.
             trust_remote_code: Run the Python code that comes with the model.
             allow_pickle: Load weights that aren't safetensors.
         """
-        pretrained = Pretrained(str(name), revision, trust_remote_code, allow_pickle, dropout)
+        lora = (
+            None if lora_rank is None else Lora(lora_rank, lora_alpha or lora_rank, tuple(lora_targets or ()))
+        )
+        require(
+            lora is not None or not (lora_alpha or lora_targets), "LoRA's settings need `model.lora_rank`."
+        )
+        require(
+            lora is None or not from_scratch, "`model.lora_rank` needs trained weights, not `from_scratch`."
+        )
+        pretrained = Pretrained(
+            str(name), revision, trust_remote_code, allow_pickle, dropout, lora, from_scratch
+        )
         super().__init__(pretrained, activation_checkpointing, fused_head)
-        for key, value in {"lr": lr, "clip_norm": clip_norm}.items():
+        for key, value in {
+            "lr": lr,
+            "clip_norm": clip_norm,
+            "lora_rank": lora_rank,
+            "lora_alpha": lora_alpha,
+        }.items():
             require(value is None or 0 < value < math.inf, f"`model.{key}` must be above 0, not {value}.")
         for key, value in {"warmup_steps": warmup_steps or 0, "weight_decay": weight_decay}.items():
             require(0 <= value < math.inf, f"`model.{key}` must be at least 0, not {value}.")
@@ -89,8 +119,14 @@ class ContinualLM(RunModule):
         return {f"model.{key}": getattr(self, key) for key in keys.split()} | super().result_settings()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        self.peak_lr = self.lr or default_lr(self.lm)
-        optimizer = make_adamw(self.lm, self.peak_lr, (self.betas[0], self.betas[1]), self.weight_decay)
+        model, data = self.lm.model, domains_of(self.trainer)
+        self.peak_lr = self.lr or default_lr(
+            model, data.batch_size * data.row_length, self.pretrained.from_scratch
+        )
+        uses = next((each.ingredients for each in self.callbacks if isinstance(each, Replay)), None)
+        self.shield = Shield(model) if uses is not None and uses.shield else None
+        betas, coupled = (self.betas[0], self.betas[1]), uses is not None and uses.coupled_head
+        optimizer = make_adamw(model, self.peak_lr, betas, self.weight_decay, coupled, self.shield)
         self._trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         return optimizer
 
@@ -111,7 +147,7 @@ class ContinualLM(RunModule):
                 nats, conflicts = self._backward_with_surgery(tasks, score, batch)
             nats = ranks.total(nats)
             schedule = Schedule(self.schedule, self.warmup_steps, self.final_lr_share)
-            lr = self.peak_lr * schedule.share_of_peak(batch.step, stage.steps)
+            lr = self.peak_lr * batch.pace * schedule.share_of_peak(batch.step, stage.steps)
             norm, stepped = self._update(lr, finite_loss=bool(nats.isfinite().all()))
 
         self.tally.count_step(batch.position_after, batch.target_count, skipped=not stepped)

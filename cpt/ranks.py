@@ -33,6 +33,14 @@ def total(tensor: Tensor) -> Tensor:
     return summed.cpu()
 
 
+def common(items: list[Item]) -> list[Item]:
+    """The items that every rank has, in the first rank's order."""
+    everyones: list[Any] = [items] * count()
+    if count() > 1:
+        dist.all_gather_object(everyones, items, _patient_group(dist.group.WORLD))
+    return [item for item in everyones[0] if all(item in theirs for theirs in everyones)]
+
+
 def in_turn(items: Sequence[Item], idle: Item) -> list[Item]:
     """This rank's share. All get as many, made up with `idle`, since a sharded model runs in lockstep."""
     own = list(items[rank() :: count()])

@@ -51,8 +51,8 @@ class Project:
                 "watch": ["news.jsonl"],
                 "domains": self.domains(6, 6, 4),
             },
-            "replay": {"fraction": 0.4, "capacity": 24},
-            "evaluation": {"lca_steps": 2},
+            "replay": {"strategy": "uniform", "fraction": 0.4, "capacity": 24},
+            "evaluation": {"lca_steps": 2, "report": False},
             "trainer": {"precision": "32-true", "devices": 1, "enable_progress_bar": False},
         }
         (folder / "run.yaml").write_text(yaml.safe_dump(self.config))

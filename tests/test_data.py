@@ -123,7 +123,9 @@ def test_the_cache_follows_content_not_time(tmp_path, model_folder, monkeypatch)
 @given(st.integers(1, 9), st.sampled_from([0, 0.1, 0.25, 0.5, 0.95]), st.integers(1, 3), st.booleans())
 def test_each_pass_has_every_row_once_and_replay_gets_its_share(prepare, batch_size, fraction, epochs, probe):
     texts = texts_of("law", 20), texts_of("code", 20)
-    data = prepare(*texts, lengths={"epochs": epochs}, needs=Needs(fraction, probe), batch_size=batch_size)
+    data = prepare(
+        *texts, lengths={"epochs": epochs}, needs=Needs(fraction, 0.02 * probe), batch_size=batch_size
+    )
     stage = data.plan.stages[1]
     batches = [batch for batch in data.plan if batch.stage is stage]
     passes = np.concatenate([batch.row_numbers for batch in batches]).reshape(epochs, -1)

@@ -23,8 +23,14 @@ CASES = {
     **{name: ("llama-tied", name, COMBINERS[n % 3]) for n, name in enumerate(STRATEGIES)},
     "unpacked": ("bloom", "hybrid", "pcgrad"),
     "conv1d": ("gpt2", "sensitivity", "sum"),
+    "auto-conv1d": ("gpt2", "auto", "sum"),
 }
 STOPPED = {"replay__strategy": "hybrid", "model__combiner": "pcgrad"}
+STOPPED |= {
+    f"replay__{name}": True for name in ("protect_base", "predictions", "coupled_head", "shield", "regulate")
+}
+GIVEN_BASE = {**STOPPED, "replay__base_data": "verse.jsonl"}  # another precision would sample other rows
+LORA = {"model__lora_rank": 2, "replay__strategy": "auto"}
 
 
 def free_port():
@@ -79,9 +85,10 @@ def ran(tmp_path_factory, model_folder):
                 root="moved", model__activation_checkpointing=True, **moved, **STOPPED, **devices
             )
         )
+        runs.append(project.arguments(root=f"{layout}-lora", **LORA, **devices))
         runs.append(project.arguments("validate", f"{layout}-whole", **devices))
         runs.append(
-            project.arguments(root=f"{layout}-bf16", trainer__precision="bf16-mixed", **STOPPED, **devices)
+            project.arguments(root=f"{layout}-bf16", trainer__precision="bf16-mixed", **GIVEN_BASE, **devices)
         )
     project.errors = run_many(project, runs).err
     return project
@@ -92,6 +99,12 @@ def test_ddp_and_fsdp_give_the_one_device_result(ran, model_folder, case):
     ran.fit(f"one-{case}", **settings_of(case, model_folder))
     for layout in LAYOUTS:
         ran.assert_alike(f"one-{case}", f"{layout}-{case}")
+
+
+def test_adapters_give_the_one_device_result(ran):
+    ran.fit("one-lora", **LORA)
+    for layout in LAYOUTS:
+        ran.assert_alike("one-lora", f"{layout}-lora")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -105,6 +118,7 @@ def test_validate_and_bf16(ran, layout):
     expected = ran.results("one-stopped")["R"]["loss"]
     for name, losses in ran.results(f"{layout}-whole/validate")["R"]["loss"].items():
         assert losses == pytest.approx(expected[name][:1])
+    expected = ran.fit("one-given", **GIVEN_BASE)["R"]["loss"]
     torch.testing.assert_close(ran.results(f"{layout}-bf16")["R"]["loss"], expected, rtol=0, atol=0.03)
     assert "Warning" not in ran.errors
 

@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+import textwrap
 import zipfile
 from pathlib import Path
 
@@ -57,6 +58,22 @@ def test_the_readmes_script_and_validating_first(own_files):
     assert len(list(own_files.folder.glob("runs/*/models/*/model.safetensors"))) == 2
 
 
+def test_the_guide(own_files):
+    page = (
+        (ROOT / "docs/guide.md")
+        .read_text()
+        .replace("HuggingFaceTB/SmolLM2-135M", own_files.config["model"]["name"])
+    )
+    (own_files.folder / "run.yaml").write_text(
+        textwrap.dedent(re.findall(r"```yaml\n(.*?) *```", page, re.DOTALL)[0])
+    )
+    commands = [
+        line for block in blocks("docs/guide.md", "sh") for line in block.splitlines() if line.strip()
+    ]
+    results = run_commands(own_files, "\n".join(commands).replace("theirs/after-", "runs/first/models/"))
+    assert own_files.results("runs/first/validate")["R"] == results["R"]
+
+
 def test_a_users_own_strategy(project, monkeypatch):
     (project.folder / "hardest.py").write_text(blocks("docs/methods.md", "python")[0])
     monkeypatch.syspath_prepend(project.folder)
@@ -93,23 +110,34 @@ def test_the_stackable_files_run(project):
         stacked = ["--config", name, "--config=time-limit"] if name == "device-stats" else ["--config", name]
         finished = project.cpt(*project.arguments(root=name, data__domains=project.domains(2, 2)), *stacked)
         assert finished.code == 0, finished.err
-        assert {"time-limit": "08:00:00", "device-stats": "DeviceStats"}.get(name, f": {name}\n") in (
-            project.folder / name / "config.yaml"
-        ).read_text()
+        assert {
+            "time-limit": "08:00:00",
+            "device-stats": "DeviceStats",
+            "budget": "budget: 0.05",
+            "lora": "lora_rank: 16",
+        }.get(name, f": {name}\n") in (project.folder / name / "config.yaml").read_text()
 
 
 def test_every_setting_is_documented_and_every_link_leads_somewhere():
     text = "".join(page.read_text() for page in PAGES)
-    for kind in (cpt.ContinualLM, cpt.Domains, cpt.Domain, cpt.Replay, cpt.Evaluation, cpt.Checkpoint):
+    for kind in (
+        cpt.ContinualLM,
+        cpt.Domains,
+        cpt.Domain,
+        cpt.Replay,
+        cpt.Evaluation,
+        cpt.Exposure,
+        cpt.Checkpoint,
+    ):
         for name in inspect.signature(kind).parameters:
             assert re.search(rf"[`(.{{]{name}[`=:]", text), name
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page, target)
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower().replace(
-                "-", " "
-            )
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], anchor
 
 
 def test_the_wheel_runs_outside_the_checkout_with_its_recipes(project, tmp_path):
@@ -129,6 +157,7 @@ def test_the_wheel_runs_outside_the_checkout_with_its_recipes(project, tmp_path)
     assert {str(path.relative_to(ROOT)) for path in ROOT.glob("cpt/**/*.py")} <= packed
     assert {name.split("/")[0] for name in packed if "dist-info" not in name} == {"cpt"}
     finished = project.process(
-        [CPT, *project.arguments(), "--config=core"], env={"PYTHONPATH": str(tmp_path / "site")}
+        [CPT, *project.arguments(evaluation__report=True), "--config=core"],
+        env={"PYTHONPATH": str(tmp_path / "site")},
     )
     assert finished.code == 0 and "cpt/recipes/callbacks/core.yaml" in packed, finished.err

@@ -100,7 +100,13 @@ def test_micro_batches_change_nothing(project, combiner):
 
 
 def test_a_real_process_shows_progress_and_no_warning(project):
-    arguments = project.arguments(root=None, trainer__enable_progress_bar=True, evaluation__every_steps=2)
+    arguments = project.arguments(
+        root=None,
+        trainer__enable_progress_bar=True,
+        evaluation__every_steps=2,
+        evaluation__report=True,
+        replay__strategy="auto",
+    )
     finished = project.process([CPT, *arguments], env={"XDG_CACHE_HOME": str(project.folder / "cache")})
     assert finished.code == 0, finished.err
     assert "R: loss" in finished.out and "forgetting" in finished.out
@@ -108,6 +114,8 @@ def test_a_real_process_shows_progress_and_no_warning(project):
     known = (
         "tokenizing ",
         "scoring ",
+        "sampling ",
+        "storing ",
         "law (",
         "code (",
         "verse (",

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from cpt.data.rows import Rows
 from cpt.errors import UserError
-from cpt.lm.head import FusedHead, LogitMap, Targets, judge_logits
+from cpt.lm.head import FusedHead, LogitMap, OwnHead, Targets
 from cpt.lm.model import LanguageModel
 from cpt.lm.precision import MIXED
 from cpt.lm.pretrained import Pretrained
@@ -89,17 +89,19 @@ def test_top_k_targets_with_a_tail(seed, k, chunk, cap):
     linear, hidden = torch.nn.Linear(6, 17), torch.randn(30, 6, requires_grad=True)
     logit_map = LogitMap(0.7, cap)
     top = torch.randn(30, 17).softmax(-1).topk(k)
-    targets, inputs = Targets(top.indices, top.values), [hidden, linear.weight, linear.bias]
+    weights, real = torch.rand(30) * 4, top.indices[:10, 0]
+    kinds = Targets.real(real, weights[:10]), Targets(top.indices, top.values, weights).part(slice(10, None))
+    inputs = [hidden, linear.weight, linear.bias]
     head = FusedHead(linear, logit_map, torch.float32)
     head.chunk = chunk
 
     predicted = logit_map(linear(hidden)).softmax(-1)
     chosen = predicted.gather(1, top.indices)
-    expected = (
-        -(top.values * chosen.log()).sum() - ((1 - top.values.sum(1)) * (1 - chosen.sum(1)).log()).sum()
-    )
+    aims, found = (torch.cat([part, 1 - part.sum(1, keepdim=True)], 1) for part in (top.values, chosen))
+    losses = torch.cat([-chosen[:10, 0].log(), F.kl_div(found.log(), aims, reduction="none").sum(1)[10:]])
+    expected = weights @ losses
     expected_gradients = torch.autograd.grad(3 * expected, inputs)
-    for total, judged in (head(hidden, targets), judge_logits(logit_map(linear(hidden)), targets)):
+    for total, judged in (head(hidden, *kinds), OwnHead()(logit_map(linear(hidden)), *kinds)):
         torch.testing.assert_close(total, expected)
         torch.testing.assert_close(
             torch.autograd.grad(3 * total, inputs), expected_gradients, rtol=1e-4, atol=1e-4

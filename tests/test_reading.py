@@ -98,7 +98,7 @@ def test_folders_globs_and_groups(project):
         (project.folder / "notes" / name).write_bytes(content)
     finished = project.cpt("read", "notes")
     assert texts_in(finished) == ["three", "one\n\ntwo\n"] and "2 hidden or binary files" in finished.err
-    assert texts_in(project.cpt("read", "notes/**/*.txt", "--split", "paragraph")) == ["one", "two"]
+    assert texts_in(project.cpt("read", "notes/**/*.txt", "--unit", "paragraph")) == ["one", "two"]
     assert [document.group for document in Documents(Source(str(project.folder / "notes")))] == ["a", "b"]
 
 

@@ -30,9 +30,9 @@ def test_stopping_anywhere_changes_nothing(project, model_folder, strategy):
     project.assert_identical("whole", "parts")
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_a_run_killed_twice_ends_bit_for_bit_the_same(project, precision):
-    settings = {"checkpoint__every_steps": 4, "replay__strategy": "hybrid", "trainer__precision": precision}
+@pytest.mark.parametrize(("precision", "strategy"), [("32-true", "hybrid"), ("bf16-mixed", "auto")])
+def test_a_run_killed_twice_ends_bit_for_bit_the_same(project, precision, strategy):
+    settings = {"checkpoint__every_steps": 4, "replay__strategy": strategy, "trainer__precision": precision}
     project.fit("whole", **settings)
     for step in (6, 11):
         killer = given("Signal", name="SIGKILL", step=step)
@@ -75,7 +75,7 @@ def test_another_micro_batch_size_and_moved_files(project):
     project.assert_alike("whole", "run")
 
 
-@pytest.mark.parametrize("strategy", ["uniform", "core", "hybrid"])
+@pytest.mark.parametrize("strategy", ["auto", "core", "hybrid"])
 def test_a_domain_appended_when_the_earlier_files_are_gone(project, strategy):
     overlapping = tiny.documents("verse", 60) + tiny.documents("law", 120)[:60]
     tiny.write_jsonl(project.folder / "verse.jsonl", overlapping)

@@ -37,7 +37,7 @@ def train(project, root, steps, trainer=(), **settings):
     module, recorder = cpt.ContinualLM(project.config["model"]["name"], **settings), Recorder()
     Trainer(
         default_root_dir=project.folder / root,
-        callbacks=[cpt.Replay(fraction=0.5), recorder],
+        callbacks=[cpt.Replay("uniform", fraction=0.5), recorder],
         **{"max_epochs": 1, "devices": 1, "logger": False, "enable_checkpointing": False, **dict(trainer)},
     ).fit(module, cpt.Domains(domains, seq_len=16, batch_size=8, micro_batch_size=3))
     return module, recorder
@@ -131,9 +131,12 @@ def test_the_shapes_of_decay():
     )
 
 
-def test_larger_models_get_lower_rates():
-    rates = [
-        default_lr(torch.nn.Linear(10_000, rows, bias=False, device="meta"))
-        for rows in (1400, 10_000, 700_000)
-    ]
-    assert rates == [8.2e-5, 5e-5, 1.7e-5]
+def test_the_default_rate_follows_the_weights_the_width_and_the_batch():
+    def rate(width=256, size=0.02, tokens=2048):
+        layer = torch.nn.Linear(width, 4 * width)
+        torch.nn.init.constant_(layer.weight, size)
+        return default_lr(layer, tokens)
+
+    assert rate(width=1024) == pytest.approx(rate() / 2, rel=0.05)
+    assert rate(size=0.06) == pytest.approx(rate() * 3, rel=0.05)
+    assert rate(tokens=2048 * 16) == pytest.approx(rate() * 2, rel=0.05)

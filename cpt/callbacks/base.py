@@ -4,14 +4,19 @@ from typing import TYPE_CHECKING, Any
 
 import lightning
 
+from cpt.data.module import Domains
 from cpt.data.plan import Batch
 
 if TYPE_CHECKING:
+    from cpt.lifecycle import RunModule
     from cpt.module import ContinualLM
 
 
 class Callback(lightning.Callback):
     """Every rank calls each hook. They come in this order, whatever the order of the callbacks."""
+
+    def on_settings(self, module: "RunModule", data: Domains) -> None:
+        """Nothing has been read or loaded yet. It may be called more than once."""
 
     def result_settings(self) -> dict[str, Any]:
         """The settings that change the result, by name. A run refuses to continue if one has changed."""

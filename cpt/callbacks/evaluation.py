@@ -1,56 +1,115 @@
-"""Fills R, follows the scores within each domain, and writes `results.json`."""
+"""Fills R, follows the scores within each domain, and has the results written."""
 
 import math
-from dataclasses import astuple
+import time
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
 from lightning import LightningModule, Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
 
 from cpt import ranks
 from cpt.bars import progress_bar, say
 from cpt.callbacks.base import Callback
-from cpt.data.module import domains_of
+from cpt.data.module import Domains, domains_of
 from cpt.data.plan import Batch, Stage
-from cpt.disk import write_atomically
+from cpt.data.sources import BASE
 from cpt.errors import require
 from cpt.lm.model import LanguageModel
+from cpt.lm.score_cache import cached_scores
 from cpt.lm.scoring import WindowScores, score_windows
+from cpt.lm.tasks import Tasks
 from cpt.metrics.text import Totals
 from cpt.replay.looks import FORWARD_COST
-from cpt.report.results import Measurements, build_results, to_json
+from cpt.report.measurements import Measurements
+from cpt.report.passages import most_forgotten
+from cpt.report.results import build_results
+from cpt.report.writing import set_earlier_aside, write_card, write_results
 
 if TYPE_CHECKING:
+    from cpt.lifecycle import RunModule
     from cpt.module import ContinualLM
 
 PROBE_SHARE = 0.004  # of the first domain's tokens, which keeps LCA's eleven looks near 2% of its training
 PROBE_RANGE = (1024, 16384)  # targets of each set
 CURVE_SHARE = 0.025  # of the training, for the scores within a domain
 MOST_POINTS = 200  # within a domain
+REPORT_SECONDS = 300  # drawing takes a second or two, so short domains don't each get a report
 
 
 class Evaluation(Callback):
-    def __init__(self, every_steps: int | None = None, lca_steps: int = 10) -> None:
+    def __init__(
+        self,
+        every_steps: int | None = None,
+        lca_steps: int = 10,
+        tasks: list[str] | None = None,
+        task_folder: str | None = None,
+        task_limit: int | None = None,
+        models: list[str] | None = None,
+        report: bool = True,
+        passages: int = 6,
+        score_cache: str | None = None,
+    ) -> None:
         """Scoring. Every set is scored whole before training and after each domain.
 
         Args:
             every_steps: How often a sample of the domains so far and of the watch sets is scored within a
                 domain; 0 is never. By default it is as often as costs 2.5% of the training.
             lca_steps: LCA's beta: each domain's sample is scored after this many of its first steps.
+            tasks: Tasks of lm-eval, as further columns of R.
+            task_folder: A folder with your own tasks' YAML files.
+            task_limit: The most examples of each task.
+            models: For `validate`: the model after each domain, by whoever trained it. They fill R.
+            report: Write `report.html`.
+            passages: How many of the most forgotten passages to keep, for the report to quote.
+            score_cache: A folder in which runs share the base model's scores.
         """
-        for key, value in {"every_steps": every_steps, "lca_steps": lca_steps}.items():
+        require(
+            task_limit is None or task_limit > 0,
+            f"`evaluation.task_limit` must be above 0, not {task_limit}.",
+        )
+        for key, value in {"every_steps": every_steps, "lca_steps": lca_steps, "passages": passages}.items():
             require(value is None or value >= 0, f"`evaluation.{key}` must be at least 0, not {value}.")
         self.every_steps, self.lca_steps = every_steps, lca_steps
+        self.tasks = Tasks(list(tasks), task_folder, task_limit) if tasks else None
+        self.models, self.report, self.passages, self.score_cache = (
+            models or [],
+            report,
+            passages,
+            score_cache,
+        )
         self.measured = Measurements()
         self.latest: dict[str, Any] = {}  # what `results.json` holds
 
     def result_settings(self) -> dict[str, Any]:
-        return {"evaluation.lca_steps": self.lca_steps}
+        tasks = {"tasks": self.tasks and self.tasks.names, "task_limit": self.tasks and self.tasks.limit}
+        return {f"evaluation.{key}": value for key, value in {"lca_steps": self.lca_steps, **tasks}.items()}
+
+    def on_settings(self, module: "RunModule", data: Domains) -> None:
+        if self.tasks is not None:
+            _ = self.tasks.manager
+        require(
+            len(self.models) <= len(data.domains),
+            "`evaluation.models` has more models than there are domains.",
+        )
+        for name in self.models:
+            require(
+                module.pretrained.tokenizer.matches(module.pretrained.sibling(name).tokenizer),
+                f"`evaluation.models`: {name} has another tokenizer, so its losses can't be compared.",
+            )
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._trainer, self._module, self._data = trainer, cast("ContinualLM", pl_module), domains_of(trainer)
         self.measured = Measurements()  # a script may validate and then fit with the same callback
+        self._reported_at = time.monotonic()
+        require(stage != "fit" or not self.models, "`evaluation.models` is for `cpt validate`.")
+        require(
+            self.tasks is None or not isinstance(trainer.strategy, ModelParallelStrategy),
+            "lm-eval can't run a sharded model. Give `evaluation.tasks` to `cpt validate` on the exports.",
+        )
 
     def on_run_ready(self, trainer: Trainer, module: "ContinualLM") -> None:
         self.measured.keep_only({name: text.digest for name, text in self._data.corpus.eval_sets.items()})
@@ -58,7 +117,7 @@ class Evaluation(Callback):
             first = self._data.plan.stages[0]
             tokens = first.own_rows * self._data.row_length
             self.measured.probe_tokens = int(np.clip(PROBE_SHARE * tokens, *PROBE_RANGE))
-            self._fill("base", module.lm)
+            self._fill(BASE, module.lm)
         else:
             self._fill_earlier_stages()
         if not module.at_domain_end:
@@ -66,7 +125,7 @@ class Evaluation(Callback):
 
     def on_domain_end(self, trainer: Trainer, module: "ContinualLM", domain: str) -> None:
         self._fill(domain, module.lm)
-        self._write()
+        self._write(domain)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int
@@ -86,7 +145,9 @@ class Evaluation(Callback):
             self._add_points({name: self._probe(name) for name in self._followed(stage)})
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._write()
+        if len(self._module.run.finished) < len(self._data.names):
+            self._reported_at = -math.inf
+            self._write()
 
     def on_validation_batch_end(
         self,
@@ -97,29 +158,25 @@ class Evaluation(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._record("base", batch, outputs["scores"])
+        self._record(BASE, batch, outputs["scores"])
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        path = self._module.root(trainer, self._data) / "validate" / "results.json"
+        module, folder = self._module, self._module.root(trainer, self._data) / "validate"
+        self._score(BASE, module.lm)
+        for domain, name in zip(self._data.names, self.models, strict=False):
+            self._score(domain, module.load_lm(name))
         self.latest = self._results({"train": {"steps": 0, "tokens": 0, "resumed_at": []}})
-
-        def write() -> None:
-            text = to_json(self.latest)
-            if path.exists() and (earlier := path.read_text(encoding="utf-8")) != text:
-                free = (path.with_suffix(f".{number}.json") for number in range(1, 2**31))
-                write_atomically(next(name for name in free if not name.exists()), earlier)
-            write_atomically(path, text)
-
-        ranks.on_first(write)
+        ranks.on_first(lambda: set_earlier_aside(folder, self.latest))
+        self._save(folder, self.report)
 
     def _fill_earlier_stages(self) -> None:
         """A domain or watch set that was added later gets its earlier cells from the exported models."""
         module, models = self._module, self._module.run.folder.models
         finished = module.run.finished
-        for stage in ["base", *(finished[:-1] if module.at_domain_end else finished)]:
+        for stage in [BASE, *(finished[:-1] if module.at_domain_end else finished)]:
             missing = self._missing(stage)
-            if missing and (stage == "base" or ranks.on_first((models / stage).is_dir)):
-                self._fill(stage, module.load_lm(None if stage == "base" else models / stage))
+            if missing and (stage == BASE or ranks.on_first((models / stage).is_dir)):
+                self._fill(stage, module.load_lm(None if stage == BASE else models / stage))
             elif missing:
                 say(f"{models / stage} is gone, so R has no score there for {', '.join(missing)}.")
                 self.measured.cells.setdefault(stage, {}).update({name: {} for name in missing})
@@ -130,23 +187,38 @@ class Evaluation(Callback):
         ]
 
     def _fill(self, stage: str, lm: LanguageModel) -> None:
-        sets, missing = self._data.corpus.eval_sets, self._missing(stage)
-        total = sum(sets[name].target_count for name in missing)
-        label = "scoring the base model" if stage == "base" else f"scoring after {stage}"
-        points = {}
-        with progress_bar(label, total, "tok", self._module.shows_progress and bool(missing)) as bar:
-            for name in missing:
-                windows = len(sets[name].lengths)
-                scores = score_windows(lm, sets[name], windows, self._module.scoring_tokens, bar.update)
-                self._record(stage, name, scores)
-                points[name] = scores.totals(sets[name].windows_holding(self.measured.probe_tokens))
-        step = [0, *self._module.tally.domain_ends][["base", *self._data.names].index(stage)]
+        scored = self._score(stage, lm)
+        points = {
+            name: each.totals(each.text.windows_holding(self.measured.probe_tokens))
+            for name, each in scored.items()
+        }
+        step = [0, *self._module.tally.domain_ends][[BASE, *self._data.names].index(stage)]
         self._add_points(points, step)
-        self._log({name: self.measured.total(stage, name) for name in missing}, "eval", step)
+        self._log({name: self.measured.total(stage, name) for name in scored}, "eval", step)
+
+    def _score(self, stage: str, lm: LanguageModel) -> dict[str, WindowScores]:
+        """Whatever the stage's row of R lacks."""
+        module, sets, scored = self._module, self._data.corpus.eval_sets, {}
+        missing, pretrained = self._missing(stage), module.pretrained
+        total = sum(sets[name].target_count for name in missing)
+        label = "scoring the base model" if stage == BASE else f"scoring after {stage}"
+        with progress_bar(label, total, "tok", module.shows_progress and bool(missing)) as bar:
+            for name in missing:
+                text = sets[name]
+                score = partial(score_windows, lm, text, len(text.lengths), module.scoring_tokens, bar.update)
+                if stage == BASE and self.score_cache is not None and not pretrained.from_scratch:
+                    model = pretrained.fingerprint, pretrained.config.to_json_string(), lm.describe()
+                    score = partial(cached_scores, Path(self.score_cache), model, text, score)
+                scored[name] = score()
+                self._record(stage, name, scored[name])
+        if self.tasks is not None and stage not in self.measured.tasks:
+            say(f"{label.capitalize()} with lm-eval.")
+            on_tasks = partial(self.tasks.score, lm, pretrained.tokenizer, module.micro_batch_rows)
+            self.measured.tasks[stage] = ranks.on_first(on_tasks)
+        return scored
 
     def _record(self, stage: str, name: str, scores: WindowScores) -> None:
-        groups = {group: list(astuple(totals)) for group, totals in scores.by_group().items()}
-        self.measured.cells.setdefault(stage, {})[name] = groups
+        self.measured.record(stage, name, scores, watched=name not in self._data.names)
 
     def _followed(self, stage: Stage) -> list[str]:
         return [*self._data.names[: stage.index + 1], *(source.name for source in self._data.watch)]
@@ -188,9 +260,28 @@ class Evaluation(Callback):
         about = {"model": module.pretrained.name, "precision": module.lm.precision.name}
         return build_results(self.measured, data.names, tokens, self.lca_steps, about | entries)
 
-    def _write(self) -> None:
+    def _write(self, just_finished: str | None = None) -> None:
+        run, pretrained = self._module.run, self._module.pretrained
         self.latest = self._results(self._module.results())
-        ranks.on_first(lambda: write_atomically(self._module.run.folder.results, to_json(self.latest)))
+        if just_finished is not None:
+            ranks.on_first(
+                lambda: write_card(run.folder.models / just_finished, self.latest, pretrained.from_scratch)
+            )
+        due = (
+            len(run.finished) == len(self._data.names)
+            or time.monotonic() > self._reported_at + REPORT_SECONDS
+        )
+        self._save(run.folder.root, self.report and due)
+
+    def _save(self, folder: Path, report: bool) -> None:
+        def write() -> None:
+            sets, decode = self._data.corpus.eval_sets, self._module.pretrained.tokenizer.decode
+            write_results(
+                folder, self.latest, most_forgotten(self.measured, sets, decode, self.passages), report
+            )
+
+        ranks.on_first(write)
+        self._reported_at = time.monotonic() if report else self._reported_at
 
     def state_dict(self) -> dict[str, Any]:
         return vars(self.measured)

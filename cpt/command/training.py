@@ -1,6 +1,7 @@
 """`cpt fit`, `cpt validate` and `cpt plan`, as a LightningCLI."""
 
 import logging
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -21,17 +22,20 @@ from cpt.callbacks.base import Callback
 from cpt.callbacks.checkpoint import Checkpoint
 from cpt.callbacks.evaluation import Evaluation
 from cpt.callbacks.export import Export
+from cpt.callbacks.exposure import Exposure
 from cpt.callbacks.progress import Progress
 from cpt.callbacks.replay import Replay
 from cpt.cli import COMMANDS
 from cpt.command.parser import Parser, with_configs_found
 from cpt.data.module import Domains
 from cpt.disk import write_atomically
-from cpt.errors import UserError, first_line, require
+from cpt.errors import UserError, first_line, missing_extra, require
+from cpt.lifecycle import callbacks_of
 from cpt.module import ContinualLM
 from cpt.report.tables import plan_table, results_tables
 from cpt.run.trainer_settings import check_trainer
 
+LOGGER_EXTRAS = ("tensorboard", "wandb")
 TRAINER_DEFAULTS = {
     "precision": "bf16-mixed",  # allowed, not forced: the probe decides
     "max_epochs": 1,
@@ -44,11 +48,23 @@ TRAINER_DEFAULTS = {
 
 def main() -> None:
     keep_freed_memory()
-    sys.argv[1:] = with_configs_found(sys.argv[1:])
+    try:
+        run_command(sys.argv[1:])
+    except UserError:
+        if not ranks.all_are_here() or ranks.rank() == 0:  # one report is enough for a mistake that all share
+            raise
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def run_command(arguments: list[str]) -> "Command":
+    # Lightning starts the other ranks with `sys.argv`.
+    given, sys.argv[1:] = sys.argv[1:], with_configs_found(arguments)
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     try:
-        Command(
+        return Command(
             ContinualLM,
             Domains,
             trainer_defaults=TRAINER_DEFAULTS,
@@ -59,12 +75,8 @@ def main() -> None:
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
-    except UserError:
-        if not ranks.all_are_here() or ranks.rank() == 0:  # one report is enough for a mistake that all share
-            raise
     finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
+        sys.argv[1:] = given
 
 
 class SaveConfig(Callback):
@@ -104,6 +116,7 @@ class Command(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(Replay, "replay")
         parser.add_lightning_class_args(Evaluation, "evaluation")
+        parser.add_lightning_class_args(Exposure, "exposure")
         parser.add_class_arguments(Checkpoint, "checkpoint", skip={"start_from"})
         parser.add_argument(
             "--ckpt_path", type=str | None, help="A checkpoint to go on from or, with a new folder, to fork."
@@ -120,10 +133,22 @@ class Command(LightningCLI):
         )
         super()._set_seed()
 
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except ValueError as error:  # how jsonargparse reports any error in making a logger or a callback
+            if lacking := re.search(rf"(Requirement|Neither) .({'|'.join(LOGGER_EXTRAS)})", str(error)):
+                raise missing_extra(lacking[2], lacking[2], "`trainer.logger`") from error
+            if cause := re.search(r"Problem with given class_path (.*\n.*)", str(error)):
+                raise UserError(f"`trainer`: {' '.join(cause[1].split())}") from error
+            raise
+
     def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Any]) -> Trainer:
         extra = config.get("callbacks") or []
         callbacks = [Export(), *callbacks, *(extra if isinstance(extra, list) else [extra])]
-        self.evaluation, self.replay = (self._get(self.config_init, key) for key in ("evaluation", "replay"))
+        self.evaluation, self.replay, self.exposure = (
+            self._get(self.config_init, key) for key in ("evaluation", "replay", "exposure")
+        )
         if config["enable_checkpointing"] is not False:
             checkpoint = self._get(self.config_init, "checkpoint")
             if (start := self._get(self.config, "ckpt_path")) not in (None, "last"):
@@ -175,6 +200,8 @@ class Command(LightningCLI):
             if model.run.is_complete():
                 last = model.run.folder.models / self.datamodule.names[-1]
                 print(f"The run in {self.root} is complete. The last model is {last}")
+                if self.evaluation.report:
+                    print(f"Open {self.root / 'report.html'} to see what was gained and lost.")
             else:
                 print(f"Stopped after step {model.tally.steps}, before the end of the run in {self.root}")
         if model.tally.skipped_steps:
@@ -194,7 +221,7 @@ class Command(LightningCLI):
     def plan(self) -> None:
         data = self.datamodule
         check_trainer(self.trainer)
-        data.needs = self.replay.needs
+        self.model.attune(callbacks_of(self.trainer), data)
         data.prepare(self.model.pretrained, self.trainer.progress_bar_callback is not None)
         for note in data.corpus.notes:
             say(note)

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
-from cpt.data.files import File, list_files
-from cpt.data.records import bounded_lines, read_records
+from cpt.data.files import File, file_digest, list_files
+from cpt.data.records import Record, bounded_lines, read_records
 from cpt.data.sources import Source
 from cpt.errors import UserError, require
 
@@ -23,21 +23,35 @@ class Document(NamedTuple):
 class Documents:
     """A source's documents in file order, with a count of what was skipped."""
 
+    streamed = False  # whether training reads only as many as it needs
+
     def __init__(self, source: Source) -> None:
-        self.source = source
-        self.listing = list_files(source)
-        self.empty_records = 0
+        self.source, listing = source, list_files(source)
+        self.files, self.skipped_files, self.empty_records = listing.files, listing.skipped, 0
 
     def __iter__(self) -> Iterator[Document]:
         self.empty_records, found = 0, False
-        for file in self.listing.files:
-            for document in self._from_text(file) if file.format == "text" else self._from_records(file):
-                found = True
-                yield document
+        for document in itertools.islice(self._documents(), self.source.max_documents):
+            found = True
+            yield document
         require(found, f"{self.source.path}: no documents in it; it is empty, or all its records are.")
 
+    def content_key(self) -> Iterator[object]:
+        """With the source's settings, all that the documents depend on."""
+        yield self.skipped_files
+        yield from ((file.format, file.subfolder, file_digest(file.path)) for file in self.files)
+
+    def _documents(self) -> Iterator[Document]:
+        for file in self.files:
+            if file.format == "text":
+                yield from self._from_text(file)
+            else:
+                yield from self._from_records(
+                    str(file.path), read_records(file, self.source.encoding), file.subfolder
+                )
+
     def _from_text(self, file: File) -> Iterator[Document]:
-        if self.source.split == "file":
+        if self.source.unit == "file":
             chunks, opening = self._chunks(file), []
             for chunk in chunks:
                 opening.append(chunk)
@@ -57,44 +71,44 @@ class Documents:
     def _split(self, file: File, stream: IO[str]) -> Iterator[str]:
         for blank, lines in itertools.groupby(bounded_lines(file, stream), str.isspace):
             if not blank:
-                yield from lines if self.source.split == "line" else ["".join(lines)]  # noqa: B031
+                yield from lines if self.source.unit == "line" else ["".join(lines)]  # noqa: B031
 
-    def _from_records(self, file: File) -> Iterator[Document]:
-        records = self._objects(file)
+    def _from_records(self, origin: str, values: Iterator[Record], subfolder: str) -> Iterator[Document]:
+        records = self._objects(origin, values)
         opening = list(itertools.islice(records, RECORDS_TO_CHOOSE_FIELDS))
         if not opening:
             return
-        text_field, group_field = self._fields(file, opening)
+        text_field, group_field = self._fields(origin, opening)
         for place, record in itertools.chain(opening, records):
             if text_field not in record:
-                raise UserError(f"{file.path}, {place}: no field {text_field!r}, which other records have.")
+                raise UserError(f"{origin}, {place}: no field {text_field!r}, which other records have.")
             text, group = record[text_field], record.get(group_field)
             if not isinstance(text, str | None):
                 raise UserError(
-                    f"{file.path}, {place}: {text_field!r} holds a value of type {type(text).__name__}, not "
+                    f"{origin}, {place}: {text_field!r} holds a value of type {type(text).__name__}, not "
                     "text. Set `text_field` to the field with the text."
                 )
             if not text or text.isspace():
                 self.empty_records += 1
             elif not text.isascii() and SURROGATE.search(text):
-                raise UserError(f"{file.path}, {place}: half of a \\u surrogate pair, which isn't text.")
+                raise UserError(f"{origin}, {place}: half of a \\u surrogate pair, which isn't text.")
             else:
-                yield Document([text], file.subfolder if group in (None, "") else str(group).strip())
+                yield Document([text], subfolder if group in (None, "") else str(group).strip())
 
-    def _objects(self, file: File) -> Iterator[tuple[str, dict[str, Any]]]:
-        for place, value in read_records(file, self.source.encoding):
+    def _objects(self, origin: str, values: Iterator[Record]) -> Iterator[tuple[str, dict[str, Any]]]:
+        for place, value in values:
             record = {self.source.text_field or "text": value} if isinstance(value, str) else value
             if isinstance(record, dict) and any(cell not in (None, "") for cell in record.values()):
                 yield place, record
             elif isinstance(record, dict | None):
                 self.empty_records += 1
             else:
-                raise UserError(f"{file.path}, {place}: a record must be an object with a text field.")
+                raise UserError(f"{origin}, {place}: a record must be an object with a text field.")
 
-    def _fields(self, file: File, records: list[tuple[str, dict[str, Any]]]) -> tuple[str, str]:
+    def _fields(self, origin: str, records: list[tuple[str, dict[str, Any]]]) -> tuple[str, str]:
         """The fields that hold the text and the group, as this file spells them."""
         names = list(dict.fromkeys(name for _, record in records for name in record))
-        where = f"{file.path}, {records[0][0]}"
+        where = f"{origin}, {records[0][0]}"
         listed = ", ".join(map(repr, names[:12]))
 
         def find(setting: str, default: str) -> str | None:

@@ -4,6 +4,7 @@ import bz2
 import codecs
 import glob
 import gzip
+import hashlib
 import io
 import lzma
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import pyarrow
+import xxhash
 
 from cpt.data.sources import Format, Source
 from cpt.errors import UserError, first_line, require
@@ -96,7 +98,7 @@ def list_files(source: Source) -> Listing:
         wide_encoding = b"\0" in "a".encode(source.encoding)
     except LookupError as error:
         raise UserError(f"{source.path}: there is no `encoding` called {source.encoding!r}.") from error
-    root, paths, skipped = _paths(source.path)
+    root, paths, skipped = visible_files(source.path)
     files = []
     for path in paths:
         ending = (path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path).suffix.lower()
@@ -118,7 +120,12 @@ def list_files(source: Source) -> Listing:
     return Listing(files, skipped)
 
 
-def _paths(pattern: str) -> tuple[Path, list[Path], int]:
+def file_digest(path: Path) -> bytes:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).digest()
+
+
+def visible_files(pattern: str) -> tuple[Path, list[Path], int]:
     """The folder that subfolders are counted from, the visible files, and the number of hidden entries."""
     root = Path(pattern).expanduser()
     if os.path.exists(root):  # noqa: PTH110 (Path.exists raises on a name that is too long)

@@ -1,6 +1,7 @@
 """The LightningDataModule: one stream through all the domains, with one batch for each optimizer step."""
 
 import os
+from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
@@ -36,9 +37,8 @@ class Domains(LightningDataModule):
         """The text of a run.
 
         Args:
-            domains: The text to train on, in order. Each is a path, a `Domain`, or a mapping of `path` and
-                any of `name`, `eval_path`, `steps`, `tokens`, `epochs`, `text_field`, `group_field`,
-                `format`, `split` and `encoding`.
+            domains: The text to train on, in order. Each is a path, a `Domain`, or a mapping of its
+                settings, such as `{path: law.jsonl, name: law, steps: 80}`.
             watch: Text that is scored at every stage, and never trained on. Each is a path, a `Source`, or a
                 mapping.
             seq_len: Targets in a row. Default: 512, or the model's context if that is shorter.
@@ -63,6 +63,7 @@ class Domains(LightningDataModule):
         self.eval_share, self.eval_tokens = eval_share, eval_tokens
         self.cache_dir = default_cache() if cache_dir is None else Path(cache_dir).expanduser()
         self.needs, self.start = Needs(), Position()
+        self.plant: Callable[[Stage], None] | None = None  # secrets, in the first domain
 
     @property
     def seed(self) -> int:
@@ -79,12 +80,12 @@ class Domains(LightningDataModule):
         return {"seed_everything": self.seed, **{f"data.{key}": getattr(self, key) for key in keys}}
 
     def domain_settings(self) -> dict[str, dict[str, Any]]:
-        keys = ("steps", "tokens", "epochs")
+        keys = ("steps", "tokens", "epochs", "weights")
         return {domain.name: {key: getattr(domain, key) for key in keys} for domain in self.domains}
 
     def prepare(self, model: Pretrained, show_progress: bool, kept: KeptText | None = None) -> None:
         """Checks, tokenizes and divides the text. It needs the model's tokenizer, but not its weights."""
-        files = CorpusFiles(self.domains, self.watch, kept)
+        files = CorpusFiles(self.domains, self.watch, self.needs.base_data, kept)
         context = model.context
         self.row_length = self.seq_len or min(DEFAULT_SEQ_LEN, context or DEFAULT_SEQ_LEN)
         require(
@@ -93,7 +94,14 @@ class Domains(LightningDataModule):
         )
         stores = partial(open_store, tokenizer=model.tokenizer, cache=self.cache_dir, show=show_progress)
         self.corpus = build_corpus(
-            files, stores, model.tokenizer, self.row_length, self.eval_share, self.eval_tokens
+            files,
+            stores,
+            model.tokenizer,
+            self.row_length,
+            self.batch_size,
+            self.eval_share,
+            self.eval_tokens,
+            self.needs.base_rows,
         )
         vars(self).pop("plan", None)
 
@@ -104,6 +112,8 @@ class Domains(LightningDataModule):
             for index, domain in enumerate(self.domains)
             if index >= self.start.domain
         ]
+        if self.plant is not None and stages and stages[0].index == 0:
+            self.plant(stages[0])
         plan = Plan(stages, self.start)
         if stages:
             require(

@@ -12,11 +12,15 @@ class PackedText:
     """The store without its held-out gaps, cut every `seq_len` targets. Only the last row has padding."""
 
     def __init__(self, store: TokenStore, gaps: Spans, seq_len: int) -> None:
-        self.store, self.seq_len = store, seq_len
+        self.store, self.gaps, self.seq_len = store, gaps, seq_len
         # Text offsets count training targets only; adding the gaps before one gives its place in the store.
         self._skipped = np.concatenate([[0], np.cumsum(span_lengths(gaps))])
         self._gap_offsets = store.starts(gaps["document"]) + gaps["start"] - self._skipped[:-1]
         self.tokens = len(store.tokens) - int(self._skipped[-1])
+        gaps_before = np.searchsorted(self._gap_offsets + self._skipped[:-1], store.part_ends)
+        self.part_ends: list[int] = (
+            -((self._skipped[gaps_before] - store.part_ends) // seq_len)
+        ).tolist()  # in rows
         documents, owners = np.unique(gaps["document"], return_inverse=True)
         held_out = np.bincount(owners, span_lengths(gaps), len(documents))
         self.documents = len(store) - int((held_out == store.ends[documents] - store.starts(documents)).sum())

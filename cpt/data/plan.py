@@ -9,13 +9,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from cpt.data.order import RowOrder
 from cpt.data.packing import PackedText
+from cpt.data.planting import plant_
 from cpt.data.rows import Rows
-from cpt.data.sources import Domain
-from cpt.keyed import make_key, shuffled
+from cpt.data.sources import Domain, Source
+from cpt.keyed import make_key
 
-PROBE_SHARE = 0.02  # of the rows that a domain trains on
 PROBE_RANGE = (8, 256)  # rows
+
+
+def probe_size(share: float, rows: int) -> int:
+    return int(np.clip(share * rows, *PROBE_RANGE))
 
 
 class Position(NamedTuple):
@@ -30,8 +35,11 @@ class Position(NamedTuple):
 class Needs:
     """What replay asks of the plan."""
 
-    fraction: float = 0.0  # of each batch, from the second domain on
-    probe: bool = False  # rows of each domain that are never trained on, to steer by
+    fraction: float = 0.0  # of each batch
+    probe: float = 0.0  # the share of each domain's rows that is never trained on, to steer by
+    from_start: bool = False  # whether the first domain has replay too
+    base_data: Source | None = None
+    base_rows: int = 0  # the most that it takes of that
 
 
 class Stage:
@@ -40,19 +48,16 @@ class Stage:
     def __init__(
         self, domain: Domain, index: int, text: PackedText, batch_size: int, needs: Needs, seed: int
     ) -> None:
-        self.name, self.index, self.text, self.batch_size, self.seed = (
-            domain.name,
-            index,
-            text,
-            batch_size,
-            seed,
-        )
+        self.name, self.index, self.text = domain.name, index, text
+        self.batch_size, self.seed = batch_size, seed
         # Not always whole: the steps take turns at the extra row.
-        self.replay_per_step = Fraction(str(needs.fraction)) * batch_size if index else Fraction(0)
+        self.replay_per_step = Fraction(str(needs.fraction)) * batch_size * bool(index or needs.from_start)
+        self.planted: dict[int, list[list[int]]] = {}  # documents, by row
         self.probe_rows = 0
-        if needs.probe:
-            wanted = np.clip(PROBE_SHARE * self._own_rows(domain), *PROBE_RANGE)
-            self.probe_rows = min(int(wanted), len(text) // 10)
+        wanted = probe_size(needs.probe, self._own_rows(domain)) if needs.probe else 0
+        keys = make_key(seed, "rows", index), make_key(seed, "probe", index)
+        self.order = RowOrder(text.part_ends, domain.weights, wanted, *keys)
+        self.probe_rows = len(self.order.probe())
         self.own_rows = self._own_rows(domain)
         self.steps = domain.steps or self.step_with_row(self.own_rows - 1) + 1
 
@@ -75,17 +80,19 @@ class Stage:
 
     def batch(self, step: int) -> "Batch":
         places = np.arange(self.own_rows_before(step), self.own_rows_before(step + 1))
-        numbers = shuffled(make_key(self.seed, "rows", self.index), places, self.distinct_rows)
-        if self.probe_rows:
-            numbers = self._probe_first(numbers + self.probe_rows)
+        numbers = self.order.at(places)
         draws = np.arange(self.replay_rows_before(step), self.replay_rows_before(step + 1))
-        return Batch(self, step, numbers, draws, {self.name: self.text.rows(numbers)})
+        return Batch(self, step, numbers, draws, {self.name: self.rows(numbers)})
+
+    def rows(self, numbers: NDArray[np.int64]) -> Rows:
+        rows = self.text.rows(numbers)
+        for place, number in enumerate(numbers.tolist()):
+            if number in self.planted:
+                plant_(rows[place], self.planted[number])
+        return rows
 
     def probe(self) -> Rows:
-        return self.text.rows(self._probe_first(np.arange(self.probe_rows)))
-
-    def _probe_first(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
-        return shuffled(make_key(self.seed, "probe", self.index), places, len(self.text))
+        return self.text.rows(self.order.probe())
 
     def _own_rows(self, domain: Domain) -> int:
         if domain.steps is not None:
@@ -105,6 +112,7 @@ class Batch:
     row_numbers: NDArray[np.int64]  # of the domain's own rows, in its packed text
     replay_draws: NDArray[np.int64]  # the places in the stage's stream of replayed rows that this step fills
     tasks: dict[str, Rows]  # by domain: the current one, then those that replay adds
+    pace: float = 1.0  # times the learning rate
 
     @property
     def ends_stage(self) -> bool:

@@ -1,7 +1,7 @@
 """Rows of tokens, as the model gets them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,15 @@ PADDING = -1  # a target that isn't one; no token id stands for padding, so a re
 
 @dataclass
 class Rows:
-    """Three tensors of rows by positions. Targets are already shifted; `positions` restarts at a document."""
+    """Tensors of rows by positions. Targets are already shifted; `positions` restarts at a document."""
 
     inputs: Tensor
     targets: Tensor
     positions: Tensor
+    weights: Tensor | None = None  # of each target's loss; None is 1
+    # A stored prediction, which is trained toward in place of the target. It is all 0 where there is none.
+    likeliest: Tensor | None = None
+    probabilities: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -27,13 +31,21 @@ class Rows:
         return self.map(lambda tensor: tensor[index])
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Rows":
-        return Rows(*(function(getattr(self, field.name)) for field in fields(self)))
+        return Rows(**{name: function(tensor) for name, tensor in vars(self).items() if tensor is not None})
 
     def to(self, device: torch.device) -> "Rows":
-        return self.map(lambda tensor: tensor.to(device, torch.int64))
+        return self.map(
+            lambda part: part.to(device, torch.float32 if part.is_floating_point() else torch.int64)
+        )
 
     def split(self, size: int) -> list["Rows"]:
         return [self[first : first + size] for first in range(0, len(self), size)]
+
+    def plain(self) -> "Rows":
+        return Rows(self.inputs, self.targets, self.positions)
+
+    def weighted(self, weight: float) -> "Rows":
+        return self if weight == 1 else replace(self, weights=torch.full(self.inputs.shape, weight))
 
     @staticmethod
     def blank() -> "Rows":
@@ -50,8 +62,23 @@ class Rows:
 
     @staticmethod
     def join(parts: Sequence["Rows"]) -> "Rows":
-        return Rows(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(Rows)))
+        joined = {}
+        for field in fields(Rows):
+            tensors = [getattr(part, field.name) for part in parts]
+            if (given := next((tensor for tensor in tensors if tensor is not None), None)) is not None:
+                filler = given.new_full(given.shape[1:], int(field.name == "weights"))
+                filled = [
+                    filler.expand(len(part), *filler.shape) if tensor is None else tensor
+                    for part, tensor in zip(parts, tensors, strict=True)
+                ]
+                joined[field.name] = torch.cat(filled)
+        return Rows(**joined)
 
     @staticmethod
     def from_arrays(*arrays: NDArray[np.integer]) -> "Rows":
         return Rows(*(torch.from_numpy(array.astype(np.int32)) for array in arrays))
+
+    @staticmethod
+    def from_state(state: dict[str, Any]) -> "Rows":
+        """A copy, since a checkpoint is memory-mapped and will be deleted."""
+        return Rows(**state).map(torch.clone)

@@ -1,10 +1,10 @@
 """The token cache: each source is tokenized once, into memory-mapped files keyed by content."""
 
-import hashlib
 import json
+import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 from cpt.bars import progress_bar
 from cpt.data.documents import Documents
+from cpt.data.files import file_digest
+from cpt.data.sources import READING
 from cpt.data.tokenizing import Tokenizer, tokenize
 from cpt.disk import replacing
 from cpt.errors import UserError
@@ -42,6 +44,7 @@ class TokenStore:
         self.digest: str = about["digest"]
         self.start_token: int = about["start_token"]
         self.group_names: list[str] = about["group_names"]
+        self.part_ends: list[int] = about["part_ends"]  # of each source of a mix, in tokens
         self.empty_records: int = about["empty_records"]
         self.skipped_files: int = about["skipped_files"]
         self.tokens = self._map("tokens", about["token_type"])
@@ -67,9 +70,14 @@ def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cpt"
 
 
-def open_store(documents: Documents, tokenizer: Tokenizer, cache: Path, show: bool) -> TokenStore:
-    """The documents' store, built now if the cache lacks it."""
-    folder = cache / _cache_key(documents, tokenizer)
+class Reading(NamedTuple):
+    documents: Documents
+    most_tokens: int | None = None  # it stops after the document that reaches them
+
+
+def open_store(parts: Sequence[Reading], tokenizer: Tokenizer, cache: Path, show: bool) -> TokenStore:
+    """The store of these sources' documents, one source after another. It is built if the cache lacks it."""
+    folder = cache / _cache_key(parts, tokenizer)
     if not folder.exists():
         try:
             cache.mkdir(parents=True, exist_ok=True, mode=0o700)  # tokens are the user's text
@@ -77,63 +85,73 @@ def open_store(documents: Documents, tokenizer: Tokenizer, cache: Path, show: bo
                 if not folder.exists():
                     with replacing(folder) as unfinished:
                         unfinished.mkdir()
-                        _write(unfinished, documents, tokenizer, show)
+                        _write(unfinished, parts, tokenizer, show)
         except OSError as error:
             raise UserError(f"Can't write to `data.cache_dir`, {cache}: {error.strerror}.") from error
     return TokenStore(folder)
 
 
-def _cache_key(documents: Documents, tokenizer: Tokenizer) -> str:
-    source = documents.source
-    reading = (source.text_field, source.group_field, source.split, source.encoding)
-    key = xxhash.xxh3_128(repr((LAYOUT, tokenizer.fingerprint, reading, documents.listing.skipped)).encode())
-    for file in documents.listing.files:
-        key.update(repr((file.format, file.subfolder, file.path.stat().st_size)).encode())
-        key.update(_digest(file.path))
+def _cache_key(parts: Sequence[Reading], tokenizer: Tokenizer) -> str:
+    key = xxhash.xxh3_128(repr((LAYOUT, tokenizer.fingerprint)).encode())
+    for documents, most_tokens in parts:
+        settings = [getattr(documents.source, name) for name in (*READING, "max_documents")]
+        for item in (
+            settings,
+            most_tokens,
+            len(parts) > 1 and documents.source.name,
+            *documents.content_key(),
+        ):
+            key.update(repr(item).encode())
     return key.hexdigest()
 
 
-def _digest(path: Path) -> bytes:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).digest()
-
-
-def _write(folder: Path, documents: Documents, tokenizer: Tokenizer, show: bool) -> None:
+def _write(folder: Path, parts: Sequence[Reading], tokenizer: Tokenizer, show: bool) -> None:
     token_type = "uint16" if tokenizer.size <= 2**16 else "uint32"
-    group_numbers, written = {"": 0}, 0
+    group_numbers, written, part_ends = {"": 0}, 0, []
 
     def append(name: str, values: list[int], dtype: Any) -> None:
-        with (folder / name).open("ab" if written else "wb") as stream:
+        with (folder / name).open("ab") as stream:
             stream.write(np.array(values, dtype=dtype).data)
 
-    with progress_bar(f"tokenizing {documents.source.name}", None, "tok", show) as bar:
-        for pieces, encoded in tokenize(documents, tokenizer):
-            tokens: list[int] = []
-            columns: dict[str, list[int]] = {name: [] for name in COLUMNS}
-            for (_, ending), piece_tokens in zip(pieces, encoded, strict=True):
-                tokens += piece_tokens
-                if ending is not None:
+    for documents, most_tokens in parts:
+        name, stop = documents.source.name, written + (most_tokens or math.inf)
+        with progress_bar(f"tokenizing {name}", most_tokens, "tok", show) as bar:
+            for pieces, encoded in tokenize(documents, tokenizer):
+                tokens: list[int] = []
+                columns: dict[str, list[int]] = {column: [] for column in COLUMNS}
+                for (_, ending), piece_tokens in zip(pieces, encoded, strict=True):
+                    tokens += piece_tokens
+                    if ending is None:
+                        continue
                     tokens.append(tokenizer.eos)
+                    group = ending.group if len(parts) == 1 else f"{name}/{ending.group}".removesuffix("/")
                     if len(group_numbers) < MAX_GROUPS:
-                        group_numbers.setdefault(ending.group, len(group_numbers))
+                        group_numbers.setdefault(group, len(group_numbers))
                     columns["ends"].append(written + len(tokens))
                     columns["hashes"].append(ending.content_hash)
                     columns["bytes"].append(ending.utf8_bytes)
-                    columns["groups"].append(group_numbers.get(ending.group, 0))
-            append("tokens", tokens, token_type)
-            for name, dtype in COLUMNS.items():
-                append(name, columns[name], dtype)
-            written += len(tokens)
-            bar.update(len(tokens))
+                    columns["groups"].append(group_numbers.get(group, 0))
+                    if columns["ends"][-1] >= stop:
+                        break
+                append("tokens", tokens, token_type)
+                for column, dtype in COLUMNS.items():
+                    append(column, columns[column], dtype)
+                written += len(tokens)
+                bar.update(len(tokens))
+                if max(columns["ends"], default=0) >= stop:
+                    break
+        part_ends.append(written)
 
     sorted_hashes = np.memmap(shutil.copy(folder / "hashes", folder / "sorted_hashes"), dtype=np.uint64)
     sorted_hashes.sort()
     about = {
-        "digest": b"".join(_digest(folder / name)[:8] for name in ("tokens", "ends", "groups")).hex(),
+        "digest": b"".join(file_digest(folder / name)[:8] for name in ("tokens", "ends", "groups")).hex(),
         "token_type": token_type,
         "start_token": tokenizer.start,
         "group_names": list(group_numbers),
-        "empty_records": documents.empty_records,
-        "skipped_files": documents.listing.skipped,
+        "part_ends": part_ends,
+        # How many were skipped before a stop depends on how far the reading had run ahead.
+        "empty_records": sum(part.documents.empty_records for part in parts if part.most_tokens is None),
+        "skipped_files": sum(part.documents.skipped_files for part in parts),
     }
     (folder / "about.json").write_text(json.dumps(about))

@@ -14,6 +14,9 @@ from cpt.data.spans import Spans, cut_spans, make_spans, span_lengths
 from cpt.data.store import TokenStore
 from cpt.data.tokenizing import Tokenizer
 
+FEWEST_DOCUMENTS = 10
+MOST_UNITS = 256
+
 
 @dataclass
 class EvalSet:
@@ -61,6 +64,13 @@ class EvalSet:
     def windows_holding(self, targets: int) -> int:
         """How many leading windows it takes to have this many targets, or all of them."""
         return min(len(self.lengths), int(np.searchsorted(self._ends, targets)) + 1)
+
+    def units(self) -> NDArray[np.int64]:
+        """What each window is resampled with: its document, if there are enough of those."""
+        documents = np.unique(self.documents, return_inverse=True)[1]
+        return (
+            documents if documents.max() + 1 >= FEWEST_DOCUMENTS else np.arange(len(documents))
+        ) % MOST_UNITS
 
     def batches(self, tokens: int, windows: int) -> list[NDArray[np.int64]]:
         """The leading windows' numbers in batches. Like lengths go together, so little is padding."""

@@ -15,7 +15,7 @@ RAMP = (1e-3, 1e9, -40.0, -3.0, 0.5, 7.0, 60.0)  # the first shows a scale, the 
 
 def run_model(model: Any, rows: Rows, **options: Any) -> Any:
     # A cache or an attention mask would stop transformers from seeing documents in the positions.
-    return model(input_ids=rows.inputs, use_cache=False, **{"position_ids": rows.positions, **options})
+    return model(input_ids=rows.inputs, **{"position_ids": rows.positions, "use_cache": False, **options})
 
 
 def run_body(model: Any, rows: Rows, **options: Any) -> tuple[Tensor, Any]:

@@ -6,12 +6,15 @@ its largest gradients precise even when the tail's matrix products run in bfloat
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+
+from cpt.lm.vocabulary import top_tokens
 
 # A low-precision sum drifts as it grows, so the head's gradient moves to float32 after this many chunks.
 CHUNKS_IN_A_SUM = 16
@@ -22,17 +25,15 @@ class Targets(NamedTuple):
 
     tokens: Tensor
     probabilities: Tensor
+    weights: Tensor  # of each position's loss
 
     @staticmethod
-    def real(tokens: Tensor) -> "Targets":
-        return Targets(tokens[:, None], torch.ones(len(tokens), 1, device=tokens.device))
+    def real(tokens: Tensor, weights: Tensor | None = None) -> "Targets":
+        ones = torch.ones(len(tokens), device=tokens.device)
+        return Targets(tokens[:, None], ones[:, None], ones if weights is None else weights)
 
-    def part(self, span: slice) -> "Targets":
-        return Targets(self.tokens[span], self.probabilities[span])
-
-    def places(self) -> tuple[Tensor, Tensor]:
-        """An index into logits. It stands in for `scatter_`, which copies all of a bfloat16 tensor."""
-        return torch.arange(len(self.tokens), device=self.tokens.device)[:, None], self.tokens
+    def part(self, span: slice | Tensor) -> "Targets":
+        return Targets(*(values[span] for values in self))
 
     def with_tail(self) -> Tensor:
         tail = (1 - self.probabilities.sum(-1, keepdim=True)).clamp(min=0)
@@ -40,7 +41,10 @@ class Targets(NamedTuple):
 
 
 class Judged(NamedTuple):
-    """For each position: the loss, and whether and how surely the first target token was predicted."""
+    """For each position: the loss, and whether and how surely the first target token was predicted.
+
+    The loss is the divergence from the target, without its weight. For a real token that is the usual one.
+    """
 
     nats: Tensor
     correct: Tensor
@@ -77,18 +81,40 @@ class LogitMap:
         return raw * self.scale if self.cap is None else (raw * (self.scale / self.cap)).tanh() * self.cap
 
 
-def judge_logits(logits: Tensor, targets: Targets) -> tuple[Tensor, Judged]:
-    """The summed loss and its details from whole logits, for models whose head can't be fused."""
-    logits = logits.float()
-    others = logits.scatter(-1, targets.tokens, -math.inf)
-    judged, _ = _judge(logits.gather(-1, targets.tokens), others.logsumexp(-1), others.amax(-1), targets)
-    return judged.nats.sum(), Judged(*(values.detach() for values in judged))
+class OwnHead:
+    """For models whose head can't be fused. What it is given is whole logits already."""
+
+    def __call__(self, logits: Tensor, *kinds: Targets) -> tuple[Tensor, Judged]:
+        parts = []
+        for part, targets in _paired(logits.float(), kinds):
+            others = part.scatter(-1, targets.tokens, -math.inf)
+            parts.append(
+                _judge(part.gather(-1, targets.tokens), others.logsumexp(-1), others.amax(-1), targets)[0]
+            )
+        judged = Judged.join(parts)
+        return _total(judged, kinds), Judged(*(values.detach() for values in judged))
+
+    def logits(self, logits: Tensor) -> Tensor:
+        return logits.float()
+
+    def predict(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        tokens = top_tokens(logits, count)
+        return tokens, logits.float().softmax(-1).gather(-1, tokens)
+
+
+def _paired(states: Tensor, kinds: Sequence[Targets]) -> Iterator[tuple[Tensor, Targets]]:
+    return zip(states.split([len(targets.tokens) for targets in kinds]), kinds, strict=True)
+
+
+def _total(judged: Judged, kinds: Sequence[Targets]) -> Tensor:
+    return (judged.nats * torch.cat([targets.weights for targets in kinds])).sum()
 
 
 def _judge(chosen: Tensor, tail: Tensor, best_other: Tensor, targets: Targets) -> tuple[Judged, Tensor]:
     """From the k targets' logits and the others' log-sum-exp. Also gives the k + 1 probabilities."""
     log_probabilities = torch.cat([chosen, tail[:, None]], -1).log_softmax(-1)
-    nats = -(targets.with_tail() * log_probabilities).sum(-1)
+    aims = targets.with_tail()
+    nats = (aims.xlogy(aims) - aims * log_probabilities).sum(-1)
     correct = (chosen[:, 0] > best_other) & (chosen[:, 0] == chosen.amax(-1))
     probabilities = log_probabilities.exp()
     return Judged(nats, correct, probabilities[:, 0]), probabilities
@@ -108,14 +134,34 @@ class FusedHead:
         # On a CPU, a chunk should stay in the cache, yet be long enough to repay reading the weights.
         self.chunk = min(max(256, weight.shape[1]), 1024) if weight.is_cpu else 4096
 
-    def __call__(self, hidden: Tensor, targets: Targets) -> tuple[Tensor, Judged]:
-        """The summed loss, which carries the gradient, and its details, which don't."""
+    def __call__(self, hidden: Tensor, *kinds: Targets) -> tuple[Tensor, Judged]:
+        """The summed loss, which carries the gradient, and its details, which don't.
+
+        The kinds of target follow one another along the positions, and each has its own k.
+        """
         if not torch.is_grad_enabled():
-            judged = Judged.join(part for _, part, _ in self.chunks(hidden.float(), targets, errors=False))
-            return judged.nats.sum(), judged
+            pairs = _paired(hidden.float(), kinds)
+            judged = Judged.join(part for pair in pairs for _, part, _ in self.chunks(*pair, errors=False))
+            return _total(judged, kinds), judged
         weight, bias = self.linear.weight, self.linear.bias
-        total, *details = _LossWithGradients.apply(hidden.float(), weight, bias, self, targets)
+        total, *details = _LossWithGradients.apply(hidden.float(), weight, bias, self, kinds)
         return total, Judged(*details)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Up to an offset in each row."""
+        return self._logits(hidden.float(), self.weight.new_empty(len(hidden), len(self.weight)))
+
+    def predict(self, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The likeliest tokens and their probabilities, computed as the loss will compute them."""
+        parts = []
+        for states in hidden.float().split(self.chunk):
+            logits = self.logits(states)
+            tokens = top_tokens(logits, count)
+            chosen, _ = self._chosen(states, tokens)
+            tail, _ = _tail(logits, tokens, torch.empty_like(logits))
+            parts.append((tokens, torch.cat([chosen, tail[:, None]], -1).softmax(-1)[:, :-1]))
+        tokens, probabilities = map(torch.cat, zip(*parts, strict=True))
+        return tokens, probabilities
 
     def chunks(
         self, hidden: Tensor, targets: Targets, errors: bool, lengths: list[int] | None = None
@@ -127,22 +173,15 @@ class FusedHead:
         for length in lengths:
             span = slice(span.stop, span.stop + length)
             states, aims = hidden[span], targets.part(span)
-            rows = self.linear.weight[aims.tokens] - self.centre
-            chosen = (rows * states[:, None]).sum(-1)
-            chosen = self.logit_map(chosen if self.bias is None else chosen + self.bias[aims.tokens])
-
-            others = self._logits(states, out=logits[:length])
-            others[aims.places()] = -math.inf
-            best_other = others.amax(-1).float()
-            tail_shares = torch.softmax(others, -1, out=shares[:length])
-            # The largest share is exp(best - logsumexp), which gives the latter without another pass of exp.
-            tail = best_other - tail_shares.amax(-1).float().log()
+            chosen, rows = self._chosen(states, aims.tokens)
+            others, tail_shares = self._logits(states, out=logits[:length]), shares[:length]
+            tail, best_other = _tail(others, aims.tokens, tail_shares)
             judged, probabilities = _judge(chosen, tail, best_other, aims)
             if not errors:
                 yield span, judged, None
                 continue
 
-            class_errors = (probabilities - aims.with_tail()) * self.logit_map.scale
+            class_errors = (probabilities - aims.with_tail()) * (aims.weights[:, None] * self.logit_map.scale)
             chosen_errors, tail_errors = class_errors[:, :-1], class_errors[:, -1:]
             if (cap := self.logit_map.cap) is not None:
                 chosen_errors = chosen_errors * (1 - (chosen / cap).square())
@@ -150,6 +189,12 @@ class FusedHead:
             # The tail's error scales the narrow side of each product, which saves a pass over the logits.
             back = (chosen_errors[..., None] * rows).sum(1) + tail_errors * (tail_shares @ self.weight)
             yield span, judged, Errors(chosen_errors, tail_errors, tail_shares, back)
+
+    def _chosen(self, states: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens' logits in float32, and their rows of the head."""
+        rows = F.embedding(tokens, self.linear.weight).sub_(self.centre)
+        chosen = (rows * states[:, None]).sum(-1)
+        return self.logit_map(chosen if self.bias is None else chosen + self.bias[tokens]), rows
 
     def _logits(self, states: Tensor, out: Tensor) -> Tensor:
         scale = self.logit_map.scale / (self.logit_map.cap or 1)
@@ -159,34 +204,66 @@ class FusedHead:
         return out if self.logit_map.cap is None else out.tanh_().mul_(self.logit_map.cap)
 
 
+def _tail(logits: Tensor, tokens: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """Strikes out the tokens. Gives the rest's log-sum-exp and maximum, and fills in its softmax."""
+    logits[places_of(tokens)] = -math.inf
+    best = logits.amax(-1).float()
+    # The largest share is exp(best - logsumexp), which gives the latter without another pass of exp.
+    return best - torch.softmax(logits, -1, out=shares).amax(-1).float().log(), best
+
+
+def places_of(tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """An index into logits. It stands in for `scatter_`, which copies all of a bfloat16 tensor."""
+    return torch.arange(len(tokens), device=tokens.device)[:, None], tokens
+
+
+class _HeadGradients:
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self.weight, self.bias = torch.zeros_like(weight), None if bias is None else torch.zeros_like(bias)
+        self.partial = self.weight if dtype == weight.dtype else torch.zeros_like(weight, dtype=dtype)
+        self.chunks = 0
+
+    def add(self, states: Tensor, tokens: Tensor, errors: Errors) -> None:
+        if self.partial is not self.weight and self.chunks == CHUNKS_IN_A_SUM:
+            self.totals()
+            self.partial.zero_()
+            self.chunks = 0
+        self.chunks += 1
+        self.weight.index_add_(0, tokens, (errors.chosen[..., None] * states[:, None]).flatten(0, 1))
+        self.partial.addmm_(errors.shares.T, (errors.tail * states).to(self.partial.dtype))
+        if self.bias is not None:
+            self.bias.index_add_(0, tokens, errors.chosen.flatten())
+            self.bias += errors.tail[:, 0].to(self.partial.dtype) @ errors.shares
+
+    def totals(self) -> tuple[Tensor, Tensor | None]:
+        return self.weight if self.partial is self.weight else self.weight.add_(self.partial), self.bias
+
+
 class _LossWithGradients(torch.autograd.Function):
     """Finds the gradients while each chunk's logits are at hand, so backward has only to scale them."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: FusedHead, targets: Targets
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        head: FusedHead,
+        kinds: Sequence[Targets],
     ) -> tuple[Tensor, ...]:
-        for_hidden, for_weight = torch.empty_like(hidden), torch.zeros_like(weight)
-        for_bias = None if bias is None else torch.zeros_like(bias)
-        partial = for_weight if head.weight.dtype == weight.dtype else torch.zeros_like(head.weight)
-        parts = []
-        for span, part, errors in head.chunks(hidden, targets, errors=True):
-            assert errors is not None
-            parts.append(part)
-            states, tokens, shares = hidden[span], targets.tokens[span].flatten(), errors.shares
-            for_hidden[span] = errors.hidden
-            for_weight.index_add_(0, tokens, (errors.chosen[..., None] * states[:, None]).flatten(0, 1))
-            partial.addmm_(shares.T, (errors.tail * states).to(shares.dtype))
-            if partial is not for_weight and (len(parts) % CHUNKS_IN_A_SUM == 0 or span.stop == len(hidden)):
-                for_weight += partial
-                partial.zero_()
-            if for_bias is not None:
-                for_bias.index_add_(0, tokens, errors.chosen.flatten())
-                for_bias += errors.tail[:, 0].to(shares.dtype) @ shares
+        sums = _HeadGradients(weight, bias, head.weight.dtype) if any(ctx.needs_input_grad[1:3]) else None
+        parts, for_hidden = [], []
+        for states, targets in _paired(hidden, kinds):
+            for span, part, errors in head.chunks(states, targets, errors=True):
+                assert errors is not None
+                parts.append(part)
+                for_hidden.append(errors.hidden)
+                if sums is not None:
+                    sums.add(states[span], targets.tokens[span].flatten(), errors)
         judged = Judged.join(parts)
-        ctx.gradients = for_hidden, for_weight, for_bias
+        ctx.gradients = torch.cat(for_hidden), *((None, None) if sums is None else sums.totals())
         ctx.mark_non_differentiable(*judged)
-        return judged.nats.sum(), *judged
+        return _total(judged, kinds), *judged
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:

@@ -52,7 +52,7 @@ def _reach(model: Any, rows: Rows, position: int) -> tuple[Tensor, Tensor]:
 
 def one_document_to_a_row(rows: Rows, one_batch: bool = False) -> Iterator[tuple[Tensor, Rows]]:
     """The documents in batches of like length, each with its tokens' places in the flattened rows."""
-    flat = rows.map(torch.flatten)
+    flat = rows.plain().map(torch.flatten)
     (starts,) = torch.where(flat.positions == 0)
     lengths = starts.diff(append=starts.new_tensor([len(flat)]))
     sizes = torch.zeros_like(lengths) if one_batch else lengths.log2().ceil()

@@ -11,6 +11,23 @@ GPU_SHARE = 0.5  # of the memory that the weights and the optimizer leave
 BYTES_FOR_A_PARAMETER = 18  # float32 weight, gradient and two moments, and a 16-bit copy
 BYTES_FOR_A_UNIT = 80  # what a layer keeps for backward, for each token and unit of its width
 BYTES_FOR_A_LOGIT = 20
+MOST_SAMPLED = 256  # pieces at once
+
+
+def sampling_batch(lm: LanguageModel, length: int) -> int:
+    """Pieces of this length whose keys and values fit at once."""
+    model, config = lm.model, lm.model.config.get_text_config()
+    width = getattr(config, "hidden_size", model.get_input_embeddings().weight.shape[1])
+    piece_bytes = 2 * 4 * width * getattr(config, "num_hidden_layers", 1) * length
+    if model.device.type != "cuda":
+        return max(1, min(MOST_SAMPLED, CPU_BUDGET // piece_bytes))
+    return max(1, min(MOST_SAMPLED, int(_spare_bytes(lm) / piece_bytes)))
+
+
+def _spare_bytes(lm: LanguageModel) -> float:
+    memory = torch.cuda.get_device_properties(lm.model.device).total_memory
+    weights = BYTES_FOR_A_PARAMETER * sum(ranks.local(parameter).numel() for parameter in lm.parameters())
+    return GPU_SHARE * (memory - weights)
 
 
 def micro_batch_tokens(lm: LanguageModel, row_length: int) -> int:
@@ -30,6 +47,4 @@ def micro_batch_tokens(lm: LanguageModel, row_length: int) -> int:
 
     if model.device.type != "cuda":
         return max(1, min(CPU_TOKENS, CPU_BUDGET // token_bytes))
-    memory = torch.cuda.get_device_properties(model.device).total_memory
-    weights = BYTES_FOR_A_PARAMETER * sum(ranks.local(parameter).numel() for parameter in model.parameters())
-    return max(1, int(GPU_SHARE * (memory - weights) / token_bytes))
+    return max(1, int(_spare_bytes(lm) / token_bytes))

@@ -12,7 +12,7 @@ from cpt.data.rows import PADDING, Rows
 from cpt.errors import require
 from cpt.lm.body import balancing_weight, find_logit_map, run_body, run_model
 from cpt.lm.gradients import map_gradient
-from cpt.lm.head import FusedHead, Judged, Targets, judge_logits
+from cpt.lm.head import FusedHead, Judged, OwnHead, Targets
 from cpt.lm.isolation import is_causal, isolates_documents, one_document_to_a_row, probe_rows
 from cpt.lm.precision import FLOAT32, Precision, candidates, first_true, keep_attention_in_float32
 
@@ -99,9 +99,33 @@ class LanguageModel(nn.Module):
         # The head is made after the first pass, because only then does a sharded model have its weights.
         return partial(self._score, cache(self.head))
 
-    def head(self) -> Callable[[Tensor, Targets], tuple[Tensor, Judged]]:
+    def predictor(self, count: int) -> Callable[[Rows], tuple[Tensor, Tensor]]:
+        """Like `scorer`, for each position's likeliest tokens and their probabilities, both as floats."""
+        head, count = cache(self.head), min(count, len(self.model.get_input_embeddings().weight) - 1)
+
+        def predict(rows: Rows) -> tuple[Tensor, Tensor]:
+            states, places, _ = self.states(rows.to(self.model.device))
+            found = torch.zeros(2, rows.inputs.numel(), count, device=states.device)
+            found[0, places], found[1, places] = (part.float() for part in head().predict(states, count))
+            tokens, probabilities = found.unflatten(1, rows.inputs.shape)
+            return tokens, probabilities
+
+        return predict
+
+    def next_logits(self) -> Callable[[Tensor, Any], tuple[Tensor, Any]]:
+        """Like `scorer`, for the logits that follow some tokens and a cache, and the next cache."""
+        head = cache(self.head)
+
+        def step(tokens: Tensor, earlier: Any) -> tuple[Tensor, Any]:
+            rows, options = Rows(tokens, tokens, tokens), {} if earlier is None else {"cache": earlier}
+            states, output = self._through(rows, position_ids=None, use_cache=True, **options)
+            return head().logits(states[:, -1]), output.get("cache")
+
+        return step
+
+    def head(self) -> FusedHead | OwnHead:
         if self.logit_map is None:
-            return judge_logits
+            return OwnHead()
         return FusedHead(self.model.get_output_embeddings(), self.logit_map, self.precision.head)
 
     def states(self, rows: Rows, balancing: bool = False, hidden: bool = False) -> States:
@@ -120,8 +144,9 @@ class LanguageModel(nn.Module):
     def _score(self, head: Callable[[], Any], rows: Rows) -> Scored:
         rows = rows.to(self.model.device)
         states, places, balancing = self.states(rows, balancing=self.training)
-        nats, judged = head()(states, Targets.real(rows.targets.flatten()[places]))
-        return Scored(nats + balancing, judged.spread(places, rows.inputs.shape))
+        order, kinds = _targets_at(rows, places)
+        nats, judged = head()(states[order], *kinds)
+        return Scored(nats + balancing, judged.spread(places[order], rows.inputs.shape))
 
     def autocast(self) -> torch.autocast:
         dtype = self.precision.body
@@ -132,11 +157,26 @@ class LanguageModel(nn.Module):
         options: dict[str, Any] = {"output_router_logits": True} if balancing else {}
         if not self.packs:
             options["position_ids"] = None  # some models don't count from 0
-        with self.autocast():
-            if self.logit_map is not None:
-                states, output = run_body(self.model, rows, **options)
-            else:
-                output = run_model(self.model, rows, output_hidden_states=hidden, **options)
-                states = output.hidden_states[-1] if hidden else output.logits
+        states, output = self._through(rows, hidden, **options)
         loss = getattr(output, "aux_loss", None) if balancing else None
         return states, 0.0 if loss is None else self.balancing_weight * loss
+
+    def _through(self, rows: Rows, hidden: bool = False, **options: Any) -> tuple[Tensor, Any]:
+        with self.autocast():
+            if self.logit_map is not None:
+                return run_body(self.model, rows, **options)
+            output = run_model(self.model, rows, output_hidden_states=hidden, **options)
+        return output.hidden_states[-1] if hidden else output.logits, output
+
+
+def _targets_at(rows: Rows, places: Tensor) -> tuple[Tensor | slice, list[Targets]]:
+    """The real tokens and then the stored predictions, with the order of the places that gives them so."""
+    flat = rows.map(lambda tensor: tensor.flatten(0, 1)[places])
+    real = Targets.real(flat.targets, flat.weights)
+    if flat.likeliest is None or flat.probabilities is None:
+        return slice(None), [real]
+    stored = Targets(flat.likeliest, flat.probabilities, real.weights)
+    has_stored = flat.probabilities.any(-1)
+    parts = [(real, torch.where(~has_stored)[0]), (stored, torch.where(has_stored)[0])]
+    kinds = [targets.part(numbers) for targets, numbers in parts if len(numbers)]
+    return torch.cat([numbers for _, numbers in parts]), kinds or [real]

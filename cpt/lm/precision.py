@@ -3,7 +3,6 @@
 Plain bfloat16 autocast gives some models a wrong loss and a useless gradient, without any error.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +15,7 @@ from cpt import ranks
 from cpt.lm.gradients import map_gradient
 
 LOSS_TOLERANCE = 0.01  # nats
-GRADIENT_TOLERANCE = 0.1  # of the gradient's length, which makes a cosine of at least 0.995
+GRADIENT_TOLERANCE = 0.2  # of a matrix's gradient, on average, which makes a cosine of 0.98
 SKETCH_COLUMNS = 16
 
 
@@ -61,33 +60,46 @@ def has_fast_bf16(device: torch.device) -> bool:
 def first_true(
     options: Sequence[Precision], model: nn.Module, loss_in: Callable[[Precision], Tensor]
 ) -> Precision:
-    """The first option whose loss and gradient agree with float32's."""
+    """The first option whose loss and gradient agree with float32's.
+
+    Adam scales each weight's gradient on its own, so every matrix counts alike. The gradient's whole length
+    would be mostly that of the few layers that make an attention sink.
+    """
     if not options:
         return FLOAT32
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    true_loss, true_gradient = _measure(trained, loss_in(FLOAT32))
+    true_loss, true_gradients = _measure(trained, loss_in(FLOAT32))
     for option in options:
         try:
-            loss, gradient = _measure(trained, loss_in(option))
+            loss, gradients = _measure(trained, loss_in(option))
         except RuntimeError:  # a layer that has no kernel for these types
             continue
-        sums = [(gradient - true_gradient).square().sum(), true_gradient.square().sum(), loss - true_loss]
-        error, length, loss_error = ranks.total(torch.stack(sums)) / ranks.count()  # so that all choose alike
-        if loss_error.abs() <= LOSS_TOLERANCE and (error / length).sqrt() <= GRADIENT_TOLERANCE:
+        pairs = [(gradients.get(number, 0) - true, true) for number, true in true_gradients.items()]
+        squares = torch.stack([part.square().sum() for pair in pairs for part in pair])
+        errors, lengths = ranks.total(squares).view(-1, 2).T  # over the ranks, so that all choose alike
+        error = (errors / lengths)[lengths != 0].sqrt().clamp(max=1).mean()
+        if (
+            ranks.total(loss - true_loss).abs() / ranks.count() <= LOSS_TOLERANCE
+            and error <= GRADIENT_TOLERANCE
+        ):
             return option
     return FLOAT32
 
 
-def _measure(trained: list[nn.Parameter], loss: Tensor) -> tuple[Tensor, Tensor]:
-    """The loss, and a random projection of its gradient, which keeps distances but not a model's memory."""
+def _measure(trained: list[nn.Parameter], loss: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
+    """The loss, and a random projection of each matrix's gradient, which keeps distances in little memory."""
+    sketches = {}
 
     def sketch(number: int, gradient: Tensor) -> Tensor:
-        if gradient.ndim == 1:
-            return gradient
-        mix = torch.randn(gradient.shape[-1], SKETCH_COLUMNS, generator=torch.Generator().manual_seed(number))
-        return (gradient @ mix.to(gradient.device)).flatten() / math.sqrt(SKETCH_COLUMNS)
+        if gradient.ndim > 1:
+            mix = torch.randn(
+                gradient.shape[-1], SKETCH_COLUMNS, generator=torch.Generator().manual_seed(number)
+            )
+            sketches[number] = gradient @ mix.to(gradient.device)
+        return gradient.new_zeros(())
 
-    return loss.detach(), torch.cat(map_gradient(loss, trained, sketch))
+    map_gradient(loss, trained, sketch)
+    return loss.detach(), dict(sorted(sketches.items()))
 
 
 def keep_attention_in_float32(model: nn.Module, keep: bool) -> None:

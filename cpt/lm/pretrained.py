@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,10 @@ import transformers
 import xxhash
 from safetensors import SafetensorError
 
+from cpt.data.files import file_digest
 from cpt.errors import UserError, first_line, require
+from cpt.keyed import make_key
+from cpt.lm.lora import Lora, merged
 from cpt.lm.tokenizer import TextTokenizer
 
 DROPOUT_SETTING = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
@@ -30,6 +33,13 @@ class Pretrained:
     trust_remote_code: bool = False
     allow_pickle: bool = False
     dropout: bool = False
+    lora: Lora | None = None
+    from_scratch: bool = False
+    seed: int = 0  # of any random weights
+
+    def sibling(self, name: str) -> "Pretrained":
+        """A trained model of the same family, such as an export."""
+        return replace(self, name=name, revision=None, lora=None, from_scratch=False)
 
     @cached_property
     def config(self) -> Any:
@@ -80,6 +90,8 @@ class Pretrained:
         if not Path(self.name).is_dir():
             return self.commit or self.name
         digest = xxhash.xxh3_128()
+        if self.from_scratch:
+            return file_digest(Path(self.name, "config.json")).hex()
         for path in sorted(Path(self.name).glob("*.safetensors")) or sorted(Path(self.name).glob("*.bin")):
             with path.open("rb") as stream:
                 for offset in range(0, size := path.stat().st_size, size // FINGERPRINT_SAMPLES + 1):
@@ -89,9 +101,13 @@ class Pretrained:
 
     def load(self, dtype: torch.dtype | str = torch.float32) -> Any:
         """Float32 by default: with the checkpoint's 16 bits as master weights, updates would round to 0."""
-        os.environ.setdefault(
-            "DISABLE_SAFETENSORS_CONVERSION", "1"
-        )  # it would open a pull request on the hub
+        with torch.random.fork_rng(devices=()):
+            torch.default_generator.manual_seed(make_key(self.seed, "weights"))
+            return self._adapted(self._build() if self.from_scratch else self._read(dtype))
+
+    def _read(self, dtype: torch.dtype | str) -> Any:
+        # It would open a pull request on the hub.
+        os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
         named_file = getattr(self.config, "transformers_weights", None) or ""
         with self._blamed("has no weights that can be loaded"):
             if named_file.endswith(".bin") and not self.allow_pickle:
@@ -116,19 +132,27 @@ class Pretrained:
         """The model with its parameters on the meta device."""
         from accelerate import init_empty_weights
 
-        options = self._model_options()
         with init_empty_weights(include_buffers=False):
-            model = transformers.AutoModelForCausalLM.from_config(
-                options.pop("config"),
-                dtype=torch.float32,
-                trust_remote_code=self.trust_remote_code,
-                **options,
-            )
+            model = self._adapted(self._build())
         model.tie_weights()
+        return model
+
+    def _build(self) -> Any:
+        options = self._model_options() | {
+            "dtype": torch.float32,
+            "trust_remote_code": self.trust_remote_code,
+        }
+        return transformers.AutoModelForCausalLM.from_config(options.pop("config"), **options)
+
+    def _adapted(self, model: Any) -> Any:
+        if self.lora is not None:
+            self.lora.add_to(model)
         return model
 
     def export(self, model: Any, weights: dict[str, Any] | None, folder: Path) -> None:
         """Writes a folder that plain transformers loads, with the dropout that the model came with."""
+        if self.lora is not None:
+            weights = merged(model, weights or model.state_dict())
         # Transformers loads generation settings that it then refuses to save, so they are written apart.
         generation, model.generation_config = model.generation_config, transformers.GenerationConfig()
         with _quiet():

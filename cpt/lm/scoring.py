@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -16,6 +17,8 @@ from cpt.lm.model import LanguageModel
 from cpt.metrics.text import Totals
 
 Numbers = NDArray[np.int64]
+PREDICTED_TOKENS = 32
+DETAILED_TOKENS, DETAILED_WINDOWS = 2**15, 512  # of each set, for the most forgotten passages
 
 
 @dataclass
@@ -25,6 +28,7 @@ class WindowScores:
     text: EvalSet
     nats: NDArray[np.float64]
     correct: NDArray[np.float64]
+    token_nats: Tensor  # of the first windows, by position
 
     def totals(self, windows: int | None = None) -> Totals:
         parts = self.nats, self.correct, self.text.lengths[: len(self.nats)]
@@ -42,16 +46,22 @@ class WindowScores:
 def score_windows(
     lm: LanguageModel, text: EvalSet, windows: int, batch_tokens: int, advance: Callable[[int], object] = int
 ) -> WindowScores:
+    detailed = min(windows, text.windows_holding(DETAILED_TOKENS), DETAILED_WINDOWS)
+    token_nats = torch.zeros(detailed, int(text.lengths.max()))
     with frozen(lm), torch.no_grad():
         score = lm.scorer()
 
-        def measure(rows: Rows) -> Tensor:
+        def measure(numbers: Numbers, rows: Rows) -> Tensor:
             judged = score(rows).judged
+            (early,) = np.nonzero(numbers < detailed)
+            token_nats[numbers[early], : rows.inputs.shape[1]] = judged.nats.cpu()[
+                early, : token_nats.shape[1]
+            ]
             advance(rows.target_count * ranks.count())
             return torch.stack([judged.nats.cpu().double().sum(-1), judged.correct.cpu().sum(-1)], -1)
 
         sums = share_out(text.batches(batch_tokens, windows), text.rows, measure).numpy()
-    return WindowScores(text, sums[:, 0], sums[:, 1])
+    return WindowScores(text, sums[:, 0], sums[:, 1], ranks.total(token_nats).half())
 
 
 def measure_rows(lm: LanguageModel, rows: Rows, batch_rows: int, measure: Callable[[Rows], Tensor]) -> Tensor:
@@ -59,16 +69,40 @@ def measure_rows(lm: LanguageModel, rows: Rows, batch_rows: int, measure: Callab
     size = min(batch_rows, -(-len(rows) // ranks.count()))
     batches = np.array_split(np.arange(len(rows)), range(size, len(rows), size))
     with frozen(lm):
-        return share_out(batches, lambda numbers: rows[torch.from_numpy(numbers)], measure)
+        return share_out(
+            batches, lambda numbers: rows[torch.from_numpy(numbers)], lambda _, batch: measure(batch)
+        )
+
+
+@torch.no_grad()
+def summed_losses(lm: LanguageModel, rows: Rows, batch_rows: int) -> Tensor:
+    score = lm.scorer()
+    return measure_rows(lm, rows, batch_rows, lambda batch: score(batch).judged.nats.cpu().double().sum(-1))
+
+
+@torch.no_grad()
+def with_predictions(
+    lm: LanguageModel, rows: Rows, batch_rows: int, advance: Callable[[int], object] = int
+) -> Rows:
+    """The rows with the model's likeliest tokens at each position, and their probabilities."""
+    predict = lm.predictor(PREDICTED_TOKENS)
+
+    def measure(batch: Rows) -> Tensor:
+        advance(batch.target_count * ranks.count())
+        found = torch.stack(predict(batch))  # float32 holds a token's number exactly
+        return F.pad(found, (0, 0, 0, rows.inputs.shape[1] - found.shape[2])).movedim(0, -1)
+
+    likeliest, probabilities = measure_rows(lm, rows, batch_rows, measure).unbind(-1)
+    return replace(rows, likeliest=likeliest.int(), probabilities=probabilities.half())
 
 
 def share_out(
-    batches: list[Numbers], rows_of: Callable[[Numbers], Rows], measure: Callable[[Rows], Tensor]
+    batches: list[Numbers], rows_of: Callable[[Numbers], Rows], measure: Callable[[Numbers, Rows], Tensor]
 ) -> Tensor:
     """Each rank measures its batches. The results are put together by row number, each counted once."""
     results = None
     for numbers in ranks.in_turn(batches, idle=np.empty(0, np.int64)):
-        values = measure(rows_of(numbers) if len(numbers) else Rows.blank()).cpu()
+        values = measure(numbers, rows_of(numbers) if len(numbers) else Rows.blank()).cpu()
         if results is None:
             results = values.new_zeros(sum(map(len, batches)), *values.shape[1:])
         results[torch.from_numpy(numbers)] = values[: len(numbers)]

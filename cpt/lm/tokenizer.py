@@ -6,6 +6,7 @@ from typing import Any
 
 import tokenizers
 import xxhash
+from jinja2 import TemplateError
 
 from cpt.errors import require
 
@@ -43,6 +44,21 @@ class TextTokenizer:
             options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
             return self.pretrained(texts, **options)["input_ids"]
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def matches(self, other: "TextTokenizer") -> bool:
+        """Whether the other has the same tokens, apart from any that it has added."""
+        return self.pretrained.get_vocab().items() <= other.pretrained.get_vocab().items()
+
+    def chat_opening(self) -> list[int]:
+        """What a chat template puts before the words of a user's first turn. Nothing, for a plain model."""
+        if not self.pretrained.chat_template:
+            return []
+        try:
+            text = self.pretrained.apply_chat_template([{"role": "user", "content": SAMPLE}], tokenize=False)
+        except (TemplateError, TypeError, ValueError):  # a template for another kind of message
+            return []
+        opening, found, _ = text.partition(SAMPLE)
+        return self.pretrained.encode(opening, add_special_tokens=False) if found else []
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.pretrained.decode(tokens, clean_up_tokenization_spaces=False)

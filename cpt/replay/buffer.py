@@ -1,5 +1,6 @@
 """The rows kept from finished domains. They are copies, so the buffer outlives the corpus."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,9 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 from cpt.data.rows import PADDING, Rows
+from cpt.data.sources import BASE
 from cpt.keyed import scramble, shuffled
 from cpt.replay.candidates import Candidates
 
+BASE_SHARE = 0.5  # of the capacity and of the replay, since most damage is to what the base model knew
 GOLDEN_STEP = (5**0.5 - 1) / 2  # its multiples cover the unit interval more evenly than random numbers
 
 
@@ -30,7 +33,7 @@ class Buffer:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.domains: dict[str, Candidates] = {}  # each in its strategy's order: the last rows go first
-        self.shares: dict[str, float] | None = None  # of the replay; by default every row is as likely
+        self.shares: dict[str, float] | None = None  # of the domains' replay, where a strategy sets them
 
     def __len__(self) -> int:
         return sum(self.sizes().values())
@@ -40,28 +43,49 @@ class Buffer:
 
     def room(self) -> int:
         """The rows that the next domain can keep, with equal shares."""
-        return quotas(self.capacity, [*self.sizes().values(), self.capacity])[-1]
+        sizes = self.sizes()
+        left = self.capacity - min(sizes.pop(BASE, 0), self.base_room())
+        return quotas(left, [*sizes.values(), left])[-1]
+
+    def base_room(self) -> int:
+        return math.ceil(BASE_SHARE * self.capacity)
+
+    def mix(self) -> dict[str, float]:
+        """Each set's share of the replay."""
+        sizes = {name: size for name, size in self.sizes().items() if size}
+        weights = self._weights(None if BASE in sizes else sizes)
+        return {name: weights[name] / sum(weights[name] for name in sizes) for name in sizes}
+
+    def _weights(self, plain: dict[str, int] | None = None) -> dict[str, float]:
+        """The strategy's shares, or else the `plain` ones, or else equal ones. Base rows have their own."""
+        names = [name for name in self.domains if name != BASE]
+        weights = {name: max((self.shares or plain or {}).get(name, 1), 1e-9) for name in names}
+        return {BASE: BASE_SHARE / (1 - BASE_SHARE) * (sum(weights.values()) or 1), **weights}
 
     def add(self, name: str, ordered: Candidates, shares: dict[str, float] | None = None) -> None:
         self.domains[name], self.shares = ordered, shares
         self.shrink()
 
     def shrink(self) -> None:
-        shares = None if self.shares is None else [self.shares[name] for name in self.domains]
-        limits = quotas(self.capacity, list(self.sizes().values()), shares)
+        weights = self._weights()
+        limits = quotas(self.capacity, list(self.sizes().values()), [weights[name] for name in self.domains])
         for (name, kept), limit in zip(self.domains.items(), limits, strict=True):
-            self.domains[name] = kept.take(np.arange(limit))
+            self.domains[name] = kept if limit == len(kept) else kept.take(np.arange(limit))
 
-    def draw(self, key: int, places: NDArray[np.int64]) -> dict[str, Rows]:
+    def draw(
+        self, key: int, places: NDArray[np.int64], shares: dict[str, float] | None = None
+    ) -> dict[str, Rows]:
         """The rows at `places` of an endless stream. Without shares, each comes once before any twice."""
         names = [name for name, kept in self.domains.items() if len(kept)]
         sizes = np.array([len(self.domains[name]) for name in names])
-        if self.shares is None:
+        if shares is None and (self.shares or BASE in names):
+            shares = self.mix()
+        if shares is None:
             numbers = shuffled(key, places, len(self))
             owners = np.searchsorted(sizes.cumsum(), numbers, "right")
             numbers -= (sizes.cumsum() - sizes)[owners]
         else:
-            bounds = np.cumsum([self.shares[name] for name in names])
+            bounds = np.cumsum([shares[name] for name in names])
             owners = np.searchsorted(bounds, places * GOLDEN_STEP % 1 * bounds[-1])
             numbers = (scramble(key, places) % sizes[owners].astype(np.uint64)).astype(np.int64)
         return {

@@ -33,4 +33,4 @@ class Candidates:
     @staticmethod
     def from_state(state: dict[str, Any]) -> "Candidates":
         scores = {name: values.clone().numpy() for name, values in state["scores"].items()}
-        return Candidates(Rows(**state["rows"]).map(torch.clone), state["groups"], scores)
+        return Candidates(Rows.from_state(state["rows"]), state["groups"], scores)

@@ -62,7 +62,7 @@ class Pool:
                 return
             parts = np.array_split(numbers, math.ceil(len(numbers) / ROWS_AT_ONCE))
             groups = [group for part in parts for group in text.groups(part)]
-            self.candidates = Candidates(Rows.join([text.rows(part) for part in parts]), groups)
+            self.candidates = Candidates(Rows.join([self.stage.rows(part) for part in parts]), groups)
         means = self.candidates.scores
         self.weight = self.weight * self.scoring.decay + 1
         for name, values in looker.look(self.candidates.rows, self.scoring.needs).items():

@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from cpt import ranks
 from cpt.data.rows import Rows
 from cpt.lm.gradients import LOSS_SCALE, map_gradient
-from cpt.lm.head import FusedHead, Judged, Targets
+from cpt.lm.head import FusedHead, Judged, Targets, places_of
 from cpt.lm.isolation import probe_rows
 from cpt.lm.model import LanguageModel
 from cpt.lm.precision import FLOAT32
@@ -121,7 +121,7 @@ class _OnePass:
             parts.append(judged)
             back[span] = errors.hidden * LOSS_SCALE
             outputs = errors.shares.mul_((errors.tail * LOSS_SCALE).to(errors.shares.dtype))
-            outputs[targets.part(span).places()] = (errors.chosen * LOSS_SCALE).to(outputs.dtype)
+            outputs[places_of(targets.tokens[span])] = (errors.chosen * LOSS_SCALE).to(outputs.dtype)
             self.sums[row] += _product_squared(outputs[None], states[None, span], scale)[0]
             if "bias" in scales:
                 self.sums[row] += _squared(outputs.sum(0, dtype=torch.float32)[None], scales["bias"])[0]

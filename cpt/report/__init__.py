@@ -1,1 +1,3 @@
 """What a run shows its user."""
+
+RESULTS_FORMAT = 1

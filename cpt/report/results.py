@@ -1,50 +1,20 @@
 """From what was measured to what `results.json` says."""
 
-import json
 import math
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch.utils._pytree import tree_map_only
 
 from cpt import metrics
+from cpt.keyed import make_key
+from cpt.metrics.bootstrap import interval, resampled_losses
 from cpt.metrics.text import MEASURES, Totals
+from cpt.report import RESULTS_FORMAT
+from cpt.report.measurements import Measurements
 
-FORMAT = 1
 LEAST_GROUP_TOKENS = 512  # an accuracy on fewer is uncertain by more than about two points
-
-
-@dataclass
-class Measurements:
-    """Plain values only, since it goes into checkpoints."""
-
-    cells: dict[str, dict[str, dict[str, list[float]]]] = field(default_factory=dict)  # stage, set, group
-    digests: dict[str, str] = field(default_factory=dict)  # of each set's text
-    probe_tokens: int = 0  # the size of the sample of each set that the next two are measured on
-    learning: dict[str, list[float]] = field(default_factory=dict)  # accuracy over a domain's first steps
-    curves: dict[str, dict[int, list[float]]] = field(default_factory=dict)  # set, step: loss and accuracy
-
-    def groups(self, stage: str, name: str) -> dict[str, Totals]:
-        return {group: Totals(*sums) for group, sums in self.cells[stage][name].items()}
-
-    def total(self, stage: str, name: str) -> Totals:
-        return sum(self.groups(stage, name).values(), Totals())
-
-    def add_point(self, name: str, step: int, totals: Totals) -> None:
-        measures = totals.measures()
-        self.curves.setdefault(name, {})[step] = [measures["loss"], measures["accuracy"]]
-
-    def curve_end(self, name: str) -> float:
-        return self.curves[name][max(self.curves[name])][1]
-
-    def keep_only(self, digests: dict[str, str]) -> None:
-        """Forgets the sets that a fork has dropped or changed."""
-        for name in [name for name, digest in self.digests.items() if digests.get(name) != digest]:
-            self.curves.pop(name, None)
-            for by_set in self.cells.values():
-                by_set.pop(name, None)
-        self.digests = digests
 
 
 def build_results(
@@ -55,26 +25,23 @@ def build_results(
     scores = {name: [measured.total(stage, name).measures() for stage in stages] for name in tokens}
     R = {measure: {name: [s[measure] for s in scores[name]] for name in tokens} for measure in MEASURES}
     results = {
-        "format": FORMAT,
+        "format": RESULTS_FORMAT,
         "stages": stages,
         "domains": domains,
         "watch": watch,
-        "R": R,
+        "R": R | _tasks(measured, stages),
         "eval_tokens": tokens,
         "metrics": _from_r(R, trained, watch)
         | _worst_groups(measured, trained)
         | _speed(measured, trained, beta),
         "exposure": {"mean": [], "max": []},
         **entries,
+        "intervals": _intervals(measured, stages, list(tokens), watch),
         "groups": {name: _by_group(measured, stages, name) for name in tokens},
         "learning_curves": {name: curve for name, curve in measured.learning.items() if name in trained},
         "curves": {name: _curve(measured.curves[name]) for name in tokens if name in measured.curves},
     }
     return tree_map_only(float, lambda value: value if math.isfinite(value) else None, results)
-
-
-def to_json(results: dict[str, Any]) -> str:
-    return json.dumps(results, indent=1, allow_nan=False) + "\n"
 
 
 def _from_r(R: dict[str, dict[str, list[float]]], trained: list[str], watch: list[str]) -> dict[str, Any]:
@@ -85,18 +52,50 @@ def _from_r(R: dict[str, dict[str, list[float]]], trained: list[str], watch: lis
         with np.errstate(invalid="ignore"):  # a diverged run has infinite scores
             return function(columns(measure, trained)[1:], **options) if trained else None
 
-    loss, watched = columns("loss", trained), columns("loss", watch)
-    forgetting = of(metrics.forgetting, "loss")
-    drift = metrics.drift(watched[0], watched[-1]) if trained else None
+    with np.errstate(invalid="ignore"):
+        tradeoff = _tradeoff(columns("loss", trained), columns("loss", watch))
     by_accuracy = ("average_accuracy", "final_accuracy", "bwt", "final_bwt", "rem", "bwt_plus", "fwt")
     return {
-        "gain": metrics.gain(loss[0], loss[-1]),
-        "forgetting": forgetting,
-        "drift": drift,
-        "damage": metrics.damage(forgetting, drift),
+        **tradeoff,
         **{name: of(getattr(metrics, name), "accuracy") for name in (*by_accuracy, "accuracy_forgetting")},
         **{f"average_{measure}": of(metrics.average_accuracy, measure) for measure in MEASURES[:2]},
         **{f"bwt_{measure}": of(metrics.bwt, measure, higher_is_better=False) for measure in MEASURES[:2]},
+    }
+
+
+def _tasks(measured: Measurements, stages: list[str]) -> dict[str, Any]:
+    names = dict.fromkeys(name for scores in measured.tasks.values() for name in scores)
+    columns = {name: [measured.tasks.get(stage, {}).get(name) for stage in stages] for name in names}
+    return {"tasks": columns} if columns else {}
+
+
+def _intervals(
+    measured: Measurements, stages: list[str], names: list[str], watch: list[str]
+) -> dict[str, Any]:
+    draws = {}
+    for name in names:
+        targets = measured.unit_targets[name]
+        nats = [measured.unit_nats[name].get(stage, [math.nan] * len(targets)) for stage in stages]
+        draws[name] = resampled_losses(nats, targets, make_key("bootstrap", name))
+    with np.errstate(invalid="ignore"):  # a diverged run has infinite scores
+        found = {"change": {name: [*map(interval, (each - each[:, :1]).T)] for name, each in draws.items()}}
+        by_draw = np.stack([draws[name] for name in (*stages[1:], *watch)] or [*draws.values()], -1)
+        tradeoffs = [_tradeoff(*np.split(R, [len(stages) - 1], 1)) for R in by_draw] if stages[1:] else [{}]
+        defined = [key for key, value in tradeoffs[0].items() if value is not None]
+        return found | {key: interval([each[key] for each in tradeoffs]) for key in defined}
+
+
+def _tradeoff(loss: NDArray[np.float64], watched: NDArray[np.float64]) -> dict[str, Any]:
+    """From losses by stage, the base model's first, and by trained domain or watch set."""
+    trained = len(loss) > 1
+    forgetting = metrics.forgetting(loss[1:]) if trained else None
+    drift = metrics.drift(watched[0], watched[-1]) if trained else None
+    gain = metrics.gain(loss[0], loss[-1])
+    return {
+        "gain": gain,
+        "forgetting": forgetting,
+        "drift": drift,
+        "damage": metrics.damage(forgetting, drift),
     }
 
 

@@ -25,13 +25,27 @@ MEANINGS = {
 
 def results_tables(results: dict[str, Any]) -> str:
     if len(results["stages"]) == 1:
-        R = results["R"]
+        R = {measure: cells for measure, cells in results["R"].items() if measure != "tasks"}
         rows = [
             [name, count, *(R[measure][name][0] for measure in R)]
             for name, count in results["eval_tokens"].items()
         ]
-        return _table(rows, ["", "tokens", *(measure.replace("_", " ") for measure in R)])
-    return "\n\n".join([_matrix(results, "loss"), _matrix(results, "accuracy"), _metrics(results["metrics"])])
+        tables = [_table(rows, ["", "tokens", *(measure.replace("_", " ") for measure in R)])]
+    else:
+        tables = [_matrix(results, "loss"), _matrix(results, "accuracy"), _metrics(results["metrics"])]
+    if "tasks" in results["R"]:
+        tables.append(_matrix(results, "tasks"))
+    if (exposure := results["exposure"])["mean"]:
+        rows = [
+            list(row)
+            for row in zip(results["stages"], *map(exposure.get, ("mean", "max", "controls")), strict=True)
+        ]
+        tables.append(_table(rows, ["exposure, bits", "planted", "highest", "never planted"], ".2f"))
+    if budget := results.get("budget"):
+        words = {True: "held", False: "NOT held", None: "too small to measure"}
+        rows = [[name, budget["rises"][name], words[held]] for name, held in budget["held"].items()]
+        tables.append(_table(rows, [f"budget of {budget['limit']}", "largest rise", ""]))
+    return "\n\n".join(tables)
 
 
 def plan_table(data: "Domains") -> str:

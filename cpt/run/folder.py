@@ -11,8 +11,8 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from cpt.bars import say
-from cpt.disk import replacing, write_atomically
-from cpt.errors import UserError, first_line, require
+from cpt.disk import read_json, replacing, write_atomically
+from cpt.errors import UserError, require
 from cpt.run import checkpoints
 from cpt.run.identity import Identity
 
@@ -60,7 +60,7 @@ class RunFolder:
                     f"{path} is in the way, and it isn't cpt's. Set another `trainer.default_root_dir`.",
                 )
             return None
-        saved = _read_json(self.record_file)
+        saved = read_json(self.record_file)
         require(saved["format"] <= FORMAT, f"{self.root} was made by a newer cpt. Upgrade to continue it.")
         return Record(Identity(**saved["identity"]), saved["resumed_at"], saved["forked_from"])
 
@@ -68,7 +68,7 @@ class RunFolder:
         write_atomically(self.record_file, json.dumps({"format": FORMAT, **asdict(record)}, indent=1))
 
     def read_results(self) -> dict[str, Any] | None:
-        return _read_json(self.results) if self.results.exists() else None
+        return read_json(self.results) if self.results.exists() else None
 
     def newest_whole_checkpoint(self) -> Path | None:
         for path in checkpoints.newest_first(self.checkpoints):
@@ -94,10 +94,3 @@ def default_root(model: str, domains: list[str], settings: Any) -> Path:
     """The same settings find the same folder again, and other settings get their own."""
     label = re.sub(r"[^\w.-]+", "_", "-".join([Path(model).name, *domains]))[:60].strip(".-")
     return Path("runs") / f"{label}-{xxhash.xxh32_hexdigest(repr(settings).encode())}"
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path} can't be read ({first_line(error)}).") from error

@@ -7,6 +7,7 @@ from typing import Any
 from cpt import ranks
 from cpt.data.kept import KeptText
 from cpt.data.module import Domains
+from cpt.data.sources import BASE
 from cpt.errors import UserError, require
 from cpt.lm.pretrained import Pretrained
 from cpt.run import checkpoints
@@ -20,6 +21,8 @@ class Run:
 
     Nothing but the lock is written until `begin`.
     """
+
+    copies_models = True  # of the run that it forks
 
     def __init__(
         self,
@@ -38,6 +41,7 @@ class Run:
         if new:
             with ranks.together():
                 data.prepare(model, show_progress)
+                _ = data.plan
         try:
             old, self.checkpoint, forked_from = ranks.on_first(lambda: self._claim(start_from))
             with ranks.together():
@@ -74,7 +78,7 @@ class Run:
         def write() -> None:
             self.folder.write_record(self.record)
             self._data.corpus.keep(KeptText(self.folder.text))
-            if self._parent is not None:
+            if self._parent is not None and self.copies_models:
                 self.folder.copy_models(self._parent, self.finished)
 
         ranks.on_first(write)
@@ -132,6 +136,8 @@ class Run:
             text = None if earlier is None else KeptText((self._parent or self.folder).text, self.finished)
             data.prepare(model, show_progress, text)
         training = {name: text.store.digest for name, text in data.corpus.training.items()}
+        if data.corpus.base is not None:
+            training[BASE] = data.corpus.base.store.digest
         identity = replace(
             identity,
             model={"name": model.name, "commit": model.commit, "fingerprint": model.fingerprint},

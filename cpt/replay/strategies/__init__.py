@@ -13,8 +13,11 @@ from cpt.replay.strategies.sensitivity import Sensitivity
 from cpt.replay.strategies.uniform import Uniform
 from cpt.replay.strategies.weighted import Weighted
 
-Name = Literal["none", "uniform", "goldilocks", "confidence", "weighted", "sensitivity", "hybrid", "core"]
+Name = Literal[
+    "auto", "none", "uniform", "goldilocks", "confidence", "weighted", "sensitivity", "hybrid", "core"
+]
 STRATEGIES: dict[str, Any] = {
+    "auto": Uniform,  # with all of `cpt.protect`
     "none": Uniform,  # with no share of the batch
     "uniform": Uniform,
     "goldilocks": Goldilocks,
