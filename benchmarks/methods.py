@@ -6,6 +6,7 @@ from typing import Any
 
 import cpt
 from benchmarks import corpora, runs
+from cpt.report.pages import number
 
 STRATEGIES = ["none", "uniform", "goldilocks", "confidence", "weighted", "sensitivity", "hybrid", "core"]
 METHODS: dict[str, tuple[dict[str, Any], str]] = {
@@ -51,11 +52,11 @@ def main() -> None:
         }
         for method in options.methods:
             settings, combiner = METHODS[method]
-            replay, evaluation = cpt.Replay(**settings), cpt.Evaluation()
+            replay, evaluation = cpt.Replay(**settings), cpt.Evaluation(report=False)
             model = {"name": options.model, "lr": options.lr, "combiner": combiner}
             run = runs.fit(model, data, [replay, evaluation], options.seed)
             metrics = evaluation.latest["metrics"]
-            cells = [f"{metrics[key]:.3f}" for key in ("gain", "forgetting", "drift", "damage", "bwt")]
+            cells = [number(metrics[key]) for key in ("gain", "forgetting", "drift", "damage", "bwt")]
             # Taken within one run, this ratio is free of the machine's swings between runs.
             overhead = run.seconds / (run.seconds - sum(run.calls("[Callback]Replay")))
             cells += [str(len(replay.buffer)), f"{run.seconds:.0f}", f"{overhead:.2f}"]

@@ -111,7 +111,7 @@ def main() -> None:
             while kills < options.kills:
                 root, runs = folder / layout / str(runs), runs + 1
                 arguments = [*common, f"--trainer.default_root_dir={root}"]
-                while not attempt(arguments, ranks, log, rng.uniform(0.1, 0.8) * seconds, rng):
+                while not attempt(arguments, ranks, log, rng.uniform(0.1, 0.5) * seconds, rng):
                     kills += 1
                 if outcome(root) != outcome(folder / layout / "whole"):
                     raise SystemExit(f"{layout}: a run ended differently after {kills} kills.")

@@ -5,8 +5,6 @@ model:
 data:
   seq_len: 2048
   batch_size: 256
-replay:
-  capacity: 32768
 trainer:
   devices: 8
   strategy: ddp

@@ -7,8 +7,6 @@ data:
   seq_len: 4096
   batch_size: 256
   micro_batch_size: 2
-replay:
-  capacity: 32768
 trainer:
   devices: 8
   strategy: fsdp2

@@ -1,7 +1,6 @@
 """Fills R, follows the scores within each domain, and has the results written."""
 
 import math
-import time
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -25,9 +24,8 @@ from cpt.lm.tasks import Tasks
 from cpt.metrics.text import Totals
 from cpt.replay.looks import FORWARD_COST
 from cpt.report.measurements import Measurements
-from cpt.report.passages import most_forgotten
 from cpt.report.results import build_results
-from cpt.report.writing import set_earlier_aside, write_card, write_results
+from cpt.report.writing import Writer, set_earlier_aside
 
 if TYPE_CHECKING:
     from cpt.lifecycle import RunModule
@@ -37,7 +35,6 @@ PROBE_SHARE = 0.004  # of the first domain's tokens, which keeps LCA's eleven lo
 PROBE_RANGE = (1024, 16384)  # targets of each set
 CURVE_SHARE = 0.025  # of the training, for the scores within a domain
 MOST_POINTS = 200  # within a domain
-REPORT_SECONDS = 300  # drawing takes a second or two, so short domains don't each get a report
 
 
 class Evaluation(Callback):
@@ -104,7 +101,7 @@ class Evaluation(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._trainer, self._module, self._data = trainer, cast("ContinualLM", pl_module), domains_of(trainer)
         self.measured = Measurements()  # a script may validate and then fit with the same callback
-        self._reported_at = time.monotonic()
+        self._writer = Writer(self._module.pretrained, self._data, self.report, self.passages)
         require(stage != "fit" or not self.models, "`evaluation.models` is for `cpt validate`.")
         require(
             self.tasks is None or not isinstance(trainer.strategy, ModelParallelStrategy),
@@ -146,8 +143,7 @@ class Evaluation(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if len(self._module.run.finished) < len(self._data.names):
-            self._reported_at = -math.inf
-            self._write()
+            self._write(stopping=True)
 
     def on_validation_batch_end(
         self,
@@ -167,7 +163,7 @@ class Evaluation(Callback):
             self._score(domain, module.load_lm(name))
         self.latest = self._results({"train": {"steps": 0, "tokens": 0, "resumed_at": []}})
         ranks.on_first(lambda: set_earlier_aside(folder, self.latest))
-        self._save(folder, self.report)
+        self._writer.write(folder, self.latest, self.measured, last=True)
 
     def _fill_earlier_stages(self) -> None:
         """A domain or watch set that was added later gets its earlier cells from the exported models."""
@@ -260,28 +256,13 @@ class Evaluation(Callback):
         about = {"model": module.pretrained.name, "precision": module.lm.precision.name}
         return build_results(self.measured, data.names, tokens, self.lca_steps, about | entries)
 
-    def _write(self, just_finished: str | None = None) -> None:
-        run, pretrained = self._module.run, self._module.pretrained
+    def _write(self, just_finished: str | None = None, stopping: bool = False) -> None:
+        run = self._module.run
         self.latest = self._results(self._module.results())
         if just_finished is not None:
-            ranks.on_first(
-                lambda: write_card(run.folder.models / just_finished, self.latest, pretrained.from_scratch)
-            )
-        due = (
-            len(run.finished) == len(self._data.names)
-            or time.monotonic() > self._reported_at + REPORT_SECONDS
-        )
-        self._save(run.folder.root, self.report and due)
-
-    def _save(self, folder: Path, report: bool) -> None:
-        def write() -> None:
-            sets, decode = self._data.corpus.eval_sets, self._module.pretrained.tokenizer.decode
-            write_results(
-                folder, self.latest, most_forgotten(self.measured, sets, decode, self.passages), report
-            )
-
-        ranks.on_first(write)
-        self._reported_at = time.monotonic() if report else self._reported_at
+            self._writer.write_card(run.folder.models / just_finished, self.latest)
+        last = stopping or len(run.finished) == len(self._data.names)
+        self._writer.write(run.folder.root, self.latest, self.measured, last)
 
     def state_dict(self) -> dict[str, Any]:
         return vars(self.measured)

@@ -72,13 +72,17 @@ def _run_trials(options: argparse.Namespace, common: list[str], cleanup: ExitSta
     on_cpu = given.strategy.root_device.type == "cpu"
     callback = Trials(out, command.replay, options.sample, speaks=not worker)
     root = cleanup.enter_context(tempfile.TemporaryDirectory()) if worker else out / "study"
-    settings = TRAINER_DEFAULTS | {"precision": given.precision, "accelerator": given.accelerator}
+    settings = TRAINER_DEFAULTS | {
+        "precision": given.precision,
+        "accelerator": given.strategy.root_device.type,
+    }
     settings |= {"devices": 1 if on_cpu else [devices[worker]], "callbacks": [callback, command.replay]}
     trainer = Trainer(**settings, logger=False, enable_checkpointing=False, enable_progress_bar=False)  # type: ignore[arg-type]
     module.given_root = Path(root)
     # The study's folder refuses other settings, other text and a second writer, as any run's does.
     run = module.open_run(trainer, data, start)
     run.copies_models = False
+    data.corpus.notes.clear()  # the plan has said them
     cleanup.callback(run.folder.unlock)
 
     pending = [trial for trial in range(count) if not trial_path(out, trial).exists()]

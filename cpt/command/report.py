@@ -4,10 +4,10 @@ import argparse
 import sys
 from pathlib import Path
 
-from cpt.disk import read_json
+from cpt.disk import read_json, write_atomically
 from cpt.errors import UserError, require
-from cpt.report import RESULTS_FORMAT
-from cpt.report.writing import PASSAGES, write_report
+from cpt.report import PASSAGES, RESULTS_FORMAT
+from cpt.report.run_page import run_page
 
 
 def main() -> None:
@@ -21,7 +21,8 @@ def main() -> None:
     shown = read_json(passages) if passages.exists() and not options.no_passages else []
     try:
         require(results["format"] <= RESULTS_FORMAT, f"{path} was made by a newer cpt. Upgrade to read it.")
-        write_report(path.parent, results, shown)
+        page = run_page(results, shown)
     except (KeyError, TypeError, IndexError) as error:
         raise UserError(f"{path} isn't a whole results file of cpt ({error!r}).") from error
+    write_atomically(path.with_name("report.html"), page)
     print(f"Wrote {path.with_name('report.html')}")

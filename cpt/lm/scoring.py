@@ -18,6 +18,7 @@ from cpt.metrics.text import Totals
 
 Numbers = NDArray[np.int64]
 PREDICTED_TOKENS = 32
+PREDICTED_AT_ONCE = 2**19  # positions, since the ranks exchange their predictions on the device
 DETAILED_TOKENS, DETAILED_WINDOWS = 2**15, 512  # of each set, for the most forgotten passages
 
 
@@ -92,8 +93,11 @@ def with_predictions(
         found = torch.stack(predict(batch))  # float32 holds a token's number exactly
         return F.pad(found, (0, 0, 0, rows.inputs.shape[1] - found.shape[2])).movedim(0, -1)
 
-    likeliest, probabilities = measure_rows(lm, rows, batch_rows, measure).unbind(-1)
-    return replace(rows, likeliest=likeliest.int(), probabilities=probabilities.half())
+    parts = []
+    for part in rows.split(max(ranks.count(), PREDICTED_AT_ONCE // rows.inputs.shape[1])):
+        likeliest, probabilities = measure_rows(lm, part, batch_rows, measure).unbind(-1)
+        parts.append(replace(part, likeliest=likeliest.int(), probabilities=probabilities.half()))
+    return Rows.join(parts)
 
 
 def share_out(

@@ -1,35 +1,52 @@
-"""The files in which results are kept and shown."""
+"""The files in which a run's results are kept and shown."""
 
 import itertools
 import json
+import time
 from pathlib import Path
 from typing import Any
 
+from cpt import ranks
+from cpt.data.module import Domains
 from cpt.disk import write_atomically
+from cpt.lm.pretrained import Pretrained
+from cpt.report import PASSAGES
 from cpt.report.card import model_card
+from cpt.report.measurements import Measurements
+from cpt.report.passages import most_forgotten
 
-PASSAGES = "passages.json"  # apart from the results, so that those hold none of the user's text
-
-
-def write_results(
-    folder: Path, results: dict[str, Any], passages: list[dict[str, Any]], report: bool
-) -> None:
-    """`results.json` comes last, since it is what says that a run is complete."""
-    write_atomically(folder / PASSAGES, _to_json(passages))
-    if report:
-        write_report(folder, results, passages)
-    write_atomically(folder / "results.json", _to_json(results))
+REPORT_SECONDS = 300  # drawing takes a second or two, so short domains don't each get a report
 
 
-def write_report(folder: Path, results: dict[str, Any], passages: list[dict[str, Any]]) -> None:
-    from cpt.report.run_page import run_page  # matplotlib is slow to import
+class Writer:
+    """Every rank calls it, and the first one writes."""
 
-    write_atomically(folder / "report.html", run_page(results, passages))
+    def __init__(self, pretrained: Pretrained, data: Domains, report: bool, passages: int) -> None:
+        self.pretrained, self.data, self.report, self.passages = pretrained, data, report, passages
+        self._reported_at = time.monotonic()
 
+    def write(self, folder: Path, results: dict[str, Any], measured: Measurements, last: bool) -> None:
+        """`results.json` comes after the rest, since it is what says that a run is complete."""
 
-def write_card(export: Path, results: dict[str, Any], from_scratch: bool) -> None:
-    if export.is_dir() and not (export / "README.md").exists():  # a user may have edited it since
-        write_atomically(export / "README.md", model_card(results, from_scratch))
+        def write() -> None:
+            sets, decode = self.data.corpus.eval_sets, self.pretrained.tokenizer.decode
+            passages = most_forgotten(measured, sets, decode, self.passages)
+            write_atomically(folder / PASSAGES, _to_json(passages))
+            if self.report and (last or time.monotonic() > self._reported_at + REPORT_SECONDS):
+                from cpt.report.run_page import run_page  # matplotlib is slow to import
+
+                write_atomically(folder / "report.html", run_page(results, passages))
+                self._reported_at = time.monotonic()
+            write_atomically(folder / "results.json", _to_json(results))
+
+        ranks.on_first(write)
+
+    def write_card(self, export: Path, results: dict[str, Any]) -> None:
+        def write() -> None:
+            if export.is_dir() and not (export / "README.md").exists():  # a user may have edited it since
+                write_atomically(export / "README.md", model_card(results, self.pretrained.from_scratch))
+
+        ranks.on_first(write)
 
 
 def set_earlier_aside(folder: Path, results: dict[str, Any]) -> None:
