@@ -17,6 +17,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=40, help="in each domain")
     parser.add_argument("--seq_len", type=int, default=128)
     parser.add_argument("--batch_size", type=int, default=16)
+    everyone = ["float32", "auto", "uniform", "bf16"]
+    parser.add_argument(
+        "--contenders", nargs="+", choices=everyone, default=everyone, help="ratios are to the first"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         folder, names = Path(temporary), corpora.DOMAINS[:3]
@@ -31,15 +35,16 @@ def main() -> None:
         cpt = [sys.executable, "-m", "cpt", "fit", "--config", "run.json", "--trainer.devices=1"]
         commands = {
             "float32": ("Trainer, float32", [*stock, "float32"]),
-            "cpt": ("cpt fit", [*cpt, "--trainer.default_root_dir=cpt"]),
+            "auto": ("cpt fit", [*cpt, "--trainer.default_root_dir=auto"]),
+            "uniform": (
+                "cpt fit, uniform",
+                [*cpt, "--trainer.default_root_dir=uniform", "--replay.strategy=uniform"],
+            ),
             "bf16": ("Trainer, bf16", [*stock, "bf16"]),
         }
-        costs = {key: measure(command, folder) for key, (_, command) in commands.items()}
-        tokens, first, rows = (
-            len(names) * options.steps * options.batch_size * options.seq_len,
-            costs["float32"],
-            [],
-        )
+        costs = {key: measure(commands[key][1], folder) for key in options.contenders}
+        tokens = len(names) * options.steps * options.batch_size * options.seq_len
+        first, rows = costs[options.contenders[0]], []
         for key, (seconds, megabytes, _) in costs.items():
             losses = json.loads((folder / key / "results.json").read_text())["R"]["loss"]
             base = statistics.mean(losses[name][0] for name in names)

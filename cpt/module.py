@@ -187,7 +187,7 @@ class ContinualLM(RunModule):
     def _backward_with_surgery(
         self, tasks: list[Rows], score: Callable[[Rows], Scored], batch: Batch
     ) -> tuple[Tensor, dict[str, float]]:
-        gradients, nats = TaskGradients(self._trained, len(tasks)), []
+        gradients, nats = TaskGradients(self._trained), []
         for rows in tasks:
             nats.append(self._backward(rows, score, batch.target_count, reduce=False))
             gradients.take()

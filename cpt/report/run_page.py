@@ -45,7 +45,7 @@ def _curves(results: dict[str, Any], colours: dict[str, str]) -> Iterator[Figure
         chart = charts.lines(series, "step", "change in loss, nats", colours, results["watch"], ends, level=0)
         yield (
             "Loss",
-            "On a fixed sample of each set. Watch sets are dashed, and dots part the domains.",
+            "On a fixed sample of each set. Watch sets are dashed, and upright lines part the domains.",
             chart,
         )
     learning = {name: (range(len(curve)), curve) for name, curve in results["learning_curves"].items()}
@@ -67,7 +67,11 @@ def _replay(results: dict[str, Any], colours: dict[str, str]) -> Iterator[Figure
     ends, checks = results["train"].get("domain_ends", [])[:-1], results.get("regulation")
     if held := {f"after {entry['after']}": entry for entry in results.get("buffer", [])}:
         rows = {label: entry["rows"] for label, entry in held.items()}
-        yield "The buffer", "Rows kept of each set.", charts.stacked_bars(rows, "rows", colours)
+        yield (
+            "The buffer",
+            "Rows kept of each set. With stored predictions, a domain's are cut down when the next begins.",
+            charts.stacked_bars(rows, "rows", colours),
+        )
     if not checks:
         if held:
             shares = {label: entry["shares"] for label, entry in held.items()}
