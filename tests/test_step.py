@@ -132,11 +132,11 @@ def test_the_shapes_of_decay():
 
 
 def test_the_default_rate_follows_the_weights_the_width_and_the_batch():
-    def rate(width=256, size=0.02, tokens=2048):
+    def rate(width=100, size=0.02, tokens=2048):
         layer = torch.nn.Linear(width, 4 * width)
         torch.nn.init.constant_(layer.weight, size)
         return default_lr(layer, tokens)
 
-    assert rate(width=1024) == pytest.approx(rate() / 2, rel=0.05)
+    assert rate(width=400) == pytest.approx(rate() / 2, rel=0.05)
     assert rate(size=0.06) == pytest.approx(rate() * 3, rel=0.05)
     assert rate(tokens=2048 * 16) == pytest.approx(rate() * 2, rel=0.05)
