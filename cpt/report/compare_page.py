@@ -58,7 +58,7 @@ def tradeoff_plot(methods: Mapping[str, list[Cell]], cost: str) -> Markup:
             if points:
                 line = np.transpose(frontier(points))
                 drawn.axes.plot(*line, "o-", color=colours[method], markersize=6, label=charts.short(method))
-        drawn.axes.set_ylim(bottom=0)
+        drawn.axes.set_ylim(bottom=-0.03 * drawn.axes.get_ylim()[1])  # so that a point at 0 is whole
         drawn.axes.grid()
     return drawn.svg
 
