@@ -23,6 +23,7 @@ from cpt.errors import UserError, import_extra
 from cpt.lm.memory import micro_batch_tokens
 from cpt.lm.model import LanguageModel
 from cpt.lm.pretrained import Pretrained
+from cpt.lm.products import prefer_onednn
 from cpt.lm.scoring import score_windows
 from cpt.lm.sharding import load_sharded
 from cpt.metrics.text import Totals
@@ -121,6 +122,8 @@ class RunModule(LightningModule):
         # Lightning's own use of torch, which users can do nothing about.
         warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")
         warnings.filterwarnings("ignore", ".*not supported by the model summary")
+        if trainer.strategy.root_device.type == "cpu":
+            prefer_onednn()
         trainer.limit_val_batches = 0 if stage == "fit" else 1.0  # in `fit`, Evaluation does the scoring
         if stage != "fit":
             check_trainer(trainer)

@@ -14,12 +14,13 @@ from torch.nn.parallel import DistributedDataParallel
 from cpt import ranks
 from cpt.callbacks.replay import Replay
 from cpt.data.module import domains_of
-from cpt.data.plan import Batch
+from cpt.data.plan import Batch, Stage
 from cpt.data.rows import Rows
 from cpt.errors import require
 from cpt.keyed import make_key
 from cpt.lifecycle import RunModule
 from cpt.lm.lora import Lora
+from cpt.lm.memory import even_size
 from cpt.lm.model import Scored
 from cpt.lm.pretrained import Pretrained
 from cpt.optim.adamw import default_lr, make_adamw
@@ -49,6 +50,7 @@ class ContinualLM(RunModule):
         dropout: bool = False,
         activation_checkpointing: bool = False,
         fused_head: bool = True,
+        compile: bool | None = None,
         lora_rank: int | None = None,
         lora_alpha: float | None = None,
         lora_targets: list[str] | None = None,
@@ -74,6 +76,7 @@ class ContinualLM(RunModule):
             dropout: Keep the model's own dropout on.
             activation_checkpointing: Run each layer again in the backward pass, to save memory.
             fused_head: Compute the loss without keeping the logits, where that suits the model.
+            compile: Compile the model's blocks. Default: in a domain that is long enough to repay it.
             lora_rank: Train only adapters of this rank. Exports have them merged in.
             lora_alpha: An adapter's output is scaled by this over the rank. Default: the rank.
             lora_targets: The last parts of the adapted layers' names. Default: all linear ones but the head.
@@ -111,7 +114,7 @@ class ContinualLM(RunModule):
         require(combiner in ("sum", "pcgrad", "agem"), f"`model.combiner` can't be {combiner!r}.")
         self.lr, self.combiner, self.max_tasks, self.clip_norm = lr, combiner, max_tasks, clip_norm
         self.schedule, self.warmup_steps, self.final_lr_share = schedule, warmup_steps, final_lr_share
-        self.weight_decay, self.betas = weight_decay, list(betas)
+        self.weight_decay, self.betas, self.compiles = weight_decay, list(betas), compile
         self.automatic_optimization = False
 
     def result_settings(self) -> dict[str, Any]:
@@ -134,7 +137,7 @@ class ContinualLM(RunModule):
         stage = batch.stage
         # Lightning's autocast would reach the backward pass, and the layers that the probe keeps in float32.
         with torch.autocast(self.device.type, enabled=False):
-            score = self.lm.scorer()
+            score = self.lm.scorer(self._compiled_shape(stage))
             if batch_idx == 0:
                 self._settle_buckets(score)
             if self.pretrained.dropout:
@@ -145,10 +148,11 @@ class ContinualLM(RunModule):
                 nats = self._backward(tasks[0], score, batch.target_count, reduce=True)
             else:
                 nats, conflicts = self._backward_with_surgery(tasks, score, batch)
-            nats = ranks.total(nats)
             schedule = Schedule(self.schedule, self.warmup_steps, self.final_lr_share)
             lr = self.peak_lr * batch.pace * schedule.share_of_peak(batch.step, stage.steps)
-            norm, stepped = self._update(lr, finite_loss=bool(nats.isfinite().all()))
+            norm = self._gradient_norm()
+            nats = ranks.total(nats)  # the step's first wait for the device
+            length, stepped = self._update(lr, norm, finite_loss=bool(nats.isfinite().all()))
 
         self.tally.count_step(batch.position_after, batch.target_count, skipped=not stepped)
         if conflicts and stepped:
@@ -158,7 +162,12 @@ class ContinualLM(RunModule):
             f"The loss or its gradient wasn't finite for {MOST_SKIPS_IN_A_ROW} steps in a row, up to step "
             f"{self.tally.steps}. None of them reached the weights. Try a lower `model.lr`.",
         )
-        return self._report(batch, nats, {"lr": lr, "gradient_norm": norm}, conflicts)
+        return self._report(batch, nats, {"lr": lr, "gradient_norm": length}, conflicts)
+
+    def _compiled_shape(self, stage: Stage) -> tuple[int, int] | None:
+        tokens = stage.steps * stage.batch_size * stage.text.seq_len // ranks.count()
+        wanted = self.lm.compiled.repays(tokens) if self.compiles is None else self.compiles
+        return (even_size(stage.batch_size, self.micro_batch_rows), stage.text.seq_len) if wanted else None
 
     def _tasks(self, batch: Batch) -> list[Rows]:
         names = [name for name, rows in batch.tasks.items() if len(rows)]
@@ -171,7 +180,7 @@ class ContinualLM(RunModule):
     ) -> Tensor:
         """Adds this rank's share of the rows to the gradient, and gives each of those rows' summed loss."""
         nats = torch.zeros(len(rows), device=self.device)
-        size = min(self.micro_batch_rows, -(-len(rows) // ranks.count()))
+        size = even_size(len(rows), self.micro_batch_rows)
         micro_batches = ranks.in_turn(
             [slice(first, first + size) for first in range(0, len(rows), size)], None
         )
@@ -197,13 +206,14 @@ class ContinualLM(RunModule):
             gradients.give_back(pcgrad(gram, rng) if self.combiner == "pcgrad" else agem(gram))
             return torch.cat(nats), conflict(gram)
 
-    def _update(self, lr: float, finite_loss: bool) -> tuple[float, bool]:
-        optimizer = self.trainer.optimizers[0]
+    def _gradient_norm(self) -> Tensor:
         if (scaler := getattr(self.trainer.precision_plugin, "scaler", None)) is not None:
-            scaler.unscale_(optimizer)
+            scaler.unscale_(self.trainer.optimizers[0])
         gradients = [parameter.grad for parameter in self._trained if parameter.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients)
-        length = float(ranks.whole(norm))
+        return torch.nn.utils.get_total_norm(gradients)
+
+    def _update(self, lr: float, norm: Tensor, finite_loss: bool) -> tuple[float, bool]:
+        optimizer, length = self.trainer.optimizers[0], float(ranks.whole(norm))
         sound = finite_loss and math.isfinite(length)
         if not sound:
             optimizer.zero_grad()  # the step then changes nothing, but Lightning and the scaler count it

@@ -6,7 +6,6 @@ import pytest
 import tiny
 from huggingface_hub import constants
 from hypothesis import settings
-from playwright.sync_api import sync_playwright
 from project import Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -30,6 +29,7 @@ def browse():
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if program is None:
         pytest.skip("It needs Chromium.")
+    from playwright.sync_api import sync_playwright
 
     def opened(path, width, scheme):
         page, requests = (

@@ -38,7 +38,7 @@ def nats_alone(model, inputs, targets):
 
 def documents_in(rows):
     """The (inputs, targets) of each document in packed rows, without padding."""
-    rows = rows.to("cpu")
+    rows = rows.to(torch.device("cpu"))
     for inputs, targets, positions in zip(rows.inputs, rows.targets, rows.positions, strict=True):
         for span in torch.arange(len(inputs)).tensor_split(torch.where(positions == 0)[0][1:]):
             real = span[targets[span] >= 0]

@@ -12,6 +12,13 @@ from torch import Tensor
 PADDING = -1  # a target that isn't one; no token id stands for padding, so a real EOS is never masked
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from pinned memory joins a GPU's queue, where any other would wait for it to empty."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 @dataclass
 class Rows:
     """Tensors of rows by positions. Targets are already shifted; `positions` restarts at a document."""
@@ -34,9 +41,8 @@ class Rows:
         return Rows(**{name: function(tensor) for name, tensor in vars(self).items() if tensor is not None})
 
     def to(self, device: torch.device) -> "Rows":
-        return self.map(
-            lambda part: part.to(device, torch.float32 if part.is_floating_point() else torch.int64)
-        )
+        sent = self.map(lambda part: send(part, device))
+        return sent.map(lambda part: part.float() if part.is_floating_point() else part.long())
 
     def split(self, size: int) -> list["Rows"]:
         return [self[first : first + size] for first in range(0, len(self), size)]

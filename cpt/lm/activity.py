@@ -5,7 +5,6 @@ sketched: one pass multiplies it by a fixed random matrix, and the Nystrom appro
 eigenvectors from that.
 """
 
-import math
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any, Literal, NamedTuple
@@ -18,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from cpt import ranks
 from cpt.data.rows import Rows
 from cpt.lm.gradients import map_gradient
+from cpt.lm.memory import even_size
 from cpt.lm.model import LanguageModel
 from cpt.lm.scoring import frozen
 
@@ -44,9 +44,7 @@ def spectra(lm: LanguageModel, rows: Rows, batch_rows: int, columns: int) -> lis
     sketches = _Sketches(lm, columns)
     trained = [parameter for parameter in lm.parameters() if parameter.requires_grad]
     # This pass keeps every layer's activations, which a micro-batch under checkpointing has no room for.
-    size = (
-        1 if lm.model.is_activation_checkpointing else min(batch_rows, math.ceil(len(rows) / ranks.count()))
-    )
+    size = 1 if lm.model.is_activation_checkpointing else even_size(len(rows), batch_rows)
     with frozen(lm), ExitStack() as hooks:
         for name, layer in trained_layers(lm.model).items():
             hooks.enter_context(layer.register_forward_hook(partial(sketches.watch, name)))

@@ -55,6 +55,14 @@ def find_logit_map(model: Any, rows: Rows) -> LogitMap | None:
     return logit_map
 
 
+def blocks_of(model: Any) -> list[nn.Module]:
+    return [
+        module
+        for module in model.modules()
+        if type(module).__name__.removeprefix("FSDP") in (model._no_split_modules or ())
+    ]
+
+
 def balancing_weight(model: Any) -> float:
     """The weight of a mixture of experts' balancing loss; 0 for any other model."""
     config = model.config.get_text_config()

@@ -206,7 +206,7 @@ class FusedHead:
 
 def _tail(logits: Tensor, tokens: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     """Strikes out the tokens. Gives the rest's log-sum-exp and maximum, and fills in its softmax."""
-    logits[places_of(tokens)] = -math.inf
+    logits[places_of(tokens)] = logits.new_full((), -math.inf)  # a bare number would wait for a GPU
     best = logits.amax(-1).float()
     # The largest share is exp(best - logsumexp), which gives the latter without another pass of exp.
     return best - torch.softmax(logits, -1, out=shares).amax(-1).float().log(), best

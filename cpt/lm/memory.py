@@ -30,6 +30,13 @@ def _spare_bytes(lm: LanguageModel) -> float:
     return GPU_SHARE * (memory - weights)
 
 
+def even_size(rows: int, most: int) -> int:
+    """A micro-batch of up to `most` that divides a rank's share of the rows, unless all such are small."""
+    share = -(-rows // ranks.count())
+    most = min(most, share)
+    return next((size for size in range(most, most * 3 // 5, -1) if share % size == 0), most)
+
+
 def micro_batch_tokens(lm: LanguageModel, row_length: int) -> int:
     """From the sizes of the model and the device, never from what is free now, so that runs repeat."""
     model = lm.model

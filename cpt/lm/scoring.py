@@ -13,6 +13,7 @@ from torch import Tensor
 from cpt import ranks
 from cpt.data.rows import Rows
 from cpt.data.windows import EvalSet
+from cpt.lm.memory import even_size
 from cpt.lm.model import LanguageModel
 from cpt.metrics.text import Totals
 
@@ -67,7 +68,7 @@ def score_windows(
 
 def measure_rows(lm: LanguageModel, rows: Rows, batch_rows: int, measure: Callable[[Rows], Tensor]) -> Tensor:
     """`measure` of every row, on every rank."""
-    size = min(batch_rows, -(-len(rows) // ranks.count()))
+    size = even_size(len(rows), batch_rows)
     batches = np.array_split(np.arange(len(rows)), range(size, len(rows), size))
     with frozen(lm):
         return share_out(

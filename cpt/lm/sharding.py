@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_tensor
 
 from cpt import ranks
+from cpt.lm.body import blocks_of
 from cpt.lm.pretrained import Pretrained
 
 
@@ -21,11 +22,8 @@ def load_sharded(pretrained: Pretrained, mesh: DeviceMesh, device: torch.device)
         if ranks.rank() == 0:
             source = pretrained.load(dtype="auto")
             model.generation_config = source.generation_config
-    layers = [
-        module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())
-    ]
-    for layer in reversed(layers):
-        fully_shard(layer, mesh=mesh)
+    for block in reversed(blocks_of(model)):
+        fully_shard(block, mesh=mesh)
     # The fused head needs the head's weights after the model's own forward pass has ended.
     fully_shard(model, mesh=mesh, reshard_after_forward=False)
 

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from cpt import ranks
+from cpt.lm.products import tensor_cores
 from cpt.optim.shield import Shield
 
 
@@ -31,7 +32,7 @@ class ShapedAdamW(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()
-        with torch.no_grad():
+        with torch.no_grad(), tensor_cores():
             for group in self.param_groups:
                 for parameter in group["params"]:
                     if parameter.grad is not None:

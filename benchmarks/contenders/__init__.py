@@ -1,0 +1,1 @@
+"""The programs that `benchmarks.steps` times, each in a process of its own."""

@@ -1,0 +1,61 @@
+"""What a contender is asked to do, and the stopwatch by which it answers."""
+
+import json
+import resource
+import statistics
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+WARM_STEPS = 2  # for compiling, the optimizer's state and the heap's growth
+
+
+@dataclass
+class Job:
+    model: str
+    text: str
+    seq_len: int
+    batch_size: int
+    peer_micro_batch_size: int
+    timed_steps: int
+    bf16: bool = False  # whether plain autocast is true for this model
+
+    @staticmethod
+    def given() -> tuple["Job", list[str]]:
+        return Job(**json.loads(sys.argv[1])), sys.argv[2:]
+
+    @property
+    def steps(self) -> int:
+        return WARM_STEPS + self.timed_steps
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+
+    def lap(self) -> None:
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        self.ends.append(time.perf_counter())
+
+    def answer(self, first_loss: float, **more: Any) -> None:
+        laps = [end - start for start, end in zip(self.ends, self.ends[1:], strict=False)][WARM_STEPS - 1 :]
+        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        peak = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else host
+        found = {"seconds": statistics.median(laps), "megabytes": peak / 2**20, "loss": first_loss}
+        Path("answer.json").write_text(json.dumps(found | more))
+
+
+def tune_process() -> None:
+    """What cpt does for its own process on a CPU, an expert can do for a peer's."""
+    from cpt.allocator import keep_freed_memory
+    from cpt.lm.products import prefer_onednn
+
+    keep_freed_memory()
+    if DEVICE == "cpu":
+        prefer_onednn()

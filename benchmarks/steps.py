@@ -1,0 +1,117 @@
+"""Tokens a second and peak memory in mid-training: cpt, the stock Trainer, tuned peers and the limit."""
+
+import argparse
+import json
+import sys
+import tempfile
+from dataclasses import asdict
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from tabulate import tabulate
+
+from benchmarks import limit, random_model
+from benchmarks.contenders.job import DEVICE, Job, tune_process
+from benchmarks.processes import measure
+from cpt.data.documents import Documents
+from cpt.data.rows import PADDING, Rows
+from cpt.data.sources import Source
+from cpt.lm.precision import FLOAT32, LOSS_TOLERANCE, MIXED
+
+CONTENDERS = {
+    "cpt": ["ours", "auto"],
+    "cpt-none": ["ours", "none"],
+    "stock": ["trainer"],
+    "tuned": ["trainer", "tuned"],
+    "compiled": ["trainer", "tuned", "compiled"],
+    "liger": ["trainer", "tuned", "liger"],
+    "compiled-liger": ["trainer", "tuned", "compiled", "liger"],
+    "litgpt": ["lit"],
+}
+USUAL = ["cpt", "cpt-none", "stock", "compiled", "compiled-liger" if DEVICE == "cuda" else "tuned"]
+PRECISIONS = {precision.name: precision for precision in (FLOAT32, *MIXED["bf16-mixed"])}
+
+
+def blocks_for(job: Job) -> torch.Tensor:
+    """The peers' rows: the documents joined and cut, as in transformers' example."""
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(job.model)
+    tokens, count = [], job.steps * job.batch_size * job.seq_len  # type: ignore[var-annotated]
+    for document in Documents(Source(job.text)):
+        tokens += chain(tokenizer.encode("".join(document.chunks)), [tokenizer.eos_token_id])
+        if len(tokens) >= count:
+            break
+    return torch.tensor(tokens[:count]).view(-1, job.seq_len)
+
+
+@torch.no_grad()
+def true_loss(model: Any, rows: Rows) -> float:
+    """From plain transformers in float32."""
+    nats = 0.0
+    for row in rows.to(model.device).split(1):
+        logits = model(row.inputs, position_ids=row.positions, use_cache=False).logits[0]
+        nats += float(F.cross_entropy(logits, row.targets[0], ignore_index=PADDING, reduction="sum"))
+    return nats / rows.target_count
+
+
+def race(job: Job, names: list[str], folder: Path) -> None:
+    torch.save(blocks := blocks_for(job), folder / "blocks.pt")
+    first, answers, firsts = blocks[: job.batch_size], {}, {}
+    positions = torch.arange(job.seq_len).expand_as(first)
+    for name in sorted(names, key=list(CONTENDERS).index):  # cpt's probe tells the peers whether bf16 is true
+        program, *features = CONTENDERS[name]
+        command = [sys.executable, "-m", f"benchmarks.contenders.{program}", json.dumps(asdict(job))]
+        measure([*command, *features], folder)
+        answers[name] = json.loads((folder / "answer.json").read_text())
+        print(name, answers[name], file=sys.stderr, flush=True)
+        if program == "ours":
+            precision = PRECISIONS[answers[name]["precision"]]
+            job.bf16, firsts[name] = precision.name == "bf16", Rows(**torch.load(folder / "first.pt"))
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        job.model, dtype=torch.float32, device_map=DEVICE
+    )
+    peers_loss = true_loss(model, Rows(first, F.pad(first[:, 1:], (0, 1), value=PADDING), positions))
+    most, rows = limit.tokens_a_second(model, job.seq_len, precision), []
+    stock = answers.get("stock", next(iter(answers.values())))
+    for name, answer in answers.items():
+        error = answer["loss"] - (true_loss(model, firsts[name]) if name in firsts else peers_loss)
+        speed, memory = job.batch_size * job.seq_len / answer["seconds"], answer["megabytes"]
+        speeds = [speed, stock["seconds"] / answer["seconds"], speed / most]
+        speeds.append(speed * sum(limit.operations(model, job.seq_len)) / 1e12)
+        verdict = f"{error:+.4f}" + ", WRONG" * (not abs(error) <= LOSS_TOLERANCE)
+        rows.append([name, *speeds, memory, memory / stock["megabytes"], verdict])
+    print(f"\n{Path(job.model).name}, {job.batch_size} x {job.seq_len}, {precision.name}; limit {most:,.0f}")
+    headers = ["", "tokens/s", "speed", "of the limit", "TFLOP/s", "peak MB", "memory", "loss less float32's"]
+    formats = ["", ",.0f", ".2f", ".0%", ".3g", ",.0f", ".2f"]
+    print(tabulate(rows, headers, "github", floatfmt=formats, disable_numparse=[7]), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", nargs="+", default=[random_model.NAME])
+    parser.add_argument("--text", type=Path, help=f"for any model but {random_model.NAME}")
+    parser.add_argument("--shape", nargs="+", default=["8x256", "4x1024"], help="rows by tokens in a step")
+    parser.add_argument("--peer_micro_batch_size", type=int, help="default: the whole step")
+    parser.add_argument("--steps", type=int, default=3, help="timed, after two that aren't")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=USUAL)
+    options = parser.parse_args()
+    if not any(CONTENDERS[name][0] == "ours" for name in options.contenders):
+        parser.error("--contenders needs cpt or cpt-none")
+    tune_process()
+    for name in options.model:
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(temporary)
+            random = name == random_model.NAME
+            model, text = random_model.make(folder, DEVICE) if random else (name, str(options.text.resolve()))
+            for shape in options.shape:
+                rows, length = map(int, shape.split("x"))
+                job = Job(model, text, length, rows, options.peer_micro_batch_size or rows, options.steps)
+                race(job, options.contenders, folder)
+
+
+if __name__ == "__main__":
+    main()
