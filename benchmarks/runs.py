@@ -43,7 +43,7 @@ def fit(model: dict[str, Any], data: dict[str, Any], callbacks: list[Any], seed:
             callbacks=callbacks,
             profiler=profiler,
             logger=False,
-            enable_checkpointing=False,
+            enable_checkpointing=any(isinstance(each, cpt.Checkpoint) for each in callbacks),
             enable_progress_bar=False,
             enable_model_summary=False,
         ).fit(module, cpt.Domains(**data))

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from cpt.callbacks.exposure import Exposure as Exposure
     from cpt.callbacks.progress import Progress as Progress
     from cpt.callbacks.replay import Replay as Replay
+    from cpt.callbacks.row_scores import RowScores as RowScores
     from cpt.data.module import Domains as Domains
     from cpt.data.sources import Domain as Domain
     from cpt.data.sources import Source as Source
@@ -31,6 +32,7 @@ _HOMES = {
     "Exposure": "cpt.callbacks.exposure",
     "Progress": "cpt.callbacks.progress",
     "Replay": "cpt.callbacks.replay",
+    "RowScores": "cpt.callbacks.row_scores",
     "Source": "cpt.data.sources",
     "Strategy": "cpt.replay.strategies.base",
     "UserError": "cpt.errors",

@@ -1,4 +1,5 @@
 import json
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -17,15 +18,18 @@ def test_a_grid_is_run_resumed_and_widened(project, browse, monkeypatch):
     compare("model.lr=0.01,-1").refuses("model.lr=-1", "above 0")
     compare("model.lr").refuses("KEY=A,B")
     assert not (project.folder / "grid").exists()
-    compare("replay.strategy=none", "model.lr=0.01", extra=["--trainer.max_steps=5"]).refuses("paused")
-    # That was a real process. The rest run in this one, which spares their imports.
-    monkeypatch.setattr(children, "start", lambda arguments: children.quietly(*arguments))
+    pausing = "--trainer.max_steps=5", "--jobs=2"
+    compare("replay.strategy=none,uniform", "model.lr=0.01", extra=pausing).refuses("paused")
+    # Those were real processes. The rest run in this one, which spares their imports.
+    monkeypatch.setattr(
+        children, "start", lambda arguments, **_: children.quietly(*arguments) and MagicMock()
+    )
     monkeypatch.setattr(children, "wait", lambda _: None)
     vary = "model.lr=0.01,0.003", "replay.strategy=none,uniform"
-    assert compare(*vary).code == 0
+    assert compare(*vary, extra=["--jobs=3"]).code == 0
     summary = json.loads((project.folder / "grid/compare.json").read_text())
     assert project.results(f"grid/{summary['runs'][0]['folder']}")["train"]["resumed_at"] == [5]
-    assert len(list(project.folder.glob("grid/base-scores/*"))) == 3
+    assert len(list(project.folder.glob("grid/base-scores/*.safetensors"))) == 3
     project.fit(data__domains=project.domains(4, 4))
     project.assert_identical("run", f"grid/{summary['runs'][3]['folder']}")
     assert summary["cells"][3]["metrics"]["gain"]["mean"] == project.results()["metrics"]["gain"]

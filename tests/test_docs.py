@@ -113,6 +113,7 @@ def test_the_stackable_files_run(project):
         assert {
             "time-limit": "08:00:00",
             "device-stats": "DeviceStats",
+            "row-scores": "cpt.RowScores",
             "budget": "budget: 0.05",
             "lora": "lora_rank: 16",
         }.get(name, f": {name}\n") in (project.folder / name / "config.yaml").read_text()

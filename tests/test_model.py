@@ -1,5 +1,7 @@
 """The fused head, packing and precision, against each model's own forward pass."""
 
+import math
+
 import pytest
 import tiny
 import torch
@@ -11,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from cpt.data.rows import Rows
 from cpt.errors import UserError
+from cpt.lm import attention
 from cpt.lm.head import FusedHead, LogitMap, OwnHead, Targets
 from cpt.lm.model import LanguageModel
 from cpt.lm.precision import MIXED
@@ -37,8 +40,46 @@ def test_packed_rows_give_each_document_its_own_loss_and_gradient(model_folder, 
     lm, reference = load(model_folder(architecture), fused_head=fused), plain(model_folder(architecture))
     assert (lm.logit_map is not None) == fused
     assert lm.packs == (architecture in PACKING)
+    assert_equal_to_documents_alone(lm, reference)
+
+
+@pytest.mark.parametrize(("setting", "value"), [("BLOCK", 5), ("LONGEST_IN_BLOCKS", 8)])
+def test_attention_in_long_rows(model_folder, monkeypatch, setting, value):
+    monkeypatch.setattr(attention, setting, value)
+    lm = load(model_folder("llama"))
+    assert lm.longest_own_attention == math.inf
+    assert_equal_to_documents_alone(lm, plain(model_folder("llama")))
+
+
+@pytest.mark.parametrize("window", [9, 16])
+def test_a_sliding_window_is_kept(tmp_path, window):
+    changes = {"use_sliding_window": True, "sliding_window": window, "max_window_layers": 1}
+    folder = tiny.save_model("qwen2", tmp_path, **changes)
+    lm = load(folder)
+    assert lm.longest_own_attention in (0, window)
+    assert_equal_to_documents_alone(lm, plain(folder))
+
+
+def test_blocks_that_cannot_be_compiled_run_as_they_are(model_folder, capsys):
+    lm = load(model_folder("llama"))
+    lm.model.model.layers[0].mlp.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    assert_equal_to_documents_alone(lm, plain(model_folder("llama")), compiled_shape=(3, 16))
+    assert capsys.readouterr().err.count("run uncompiled") == 1
+
+
+def test_compiled_blocks_change_nothing_and_are_compiled_once(model_folder):
+    lm, graphs = load(model_folder("llama")), torch._dynamo.utils.counters["stats"]
+    lm.checkpoint_activations()
+    before = graphs["unique_graphs"]
+    lm.scorer((3, 16))(tiny.packed_rows([[8, 8], [16], [16]], 16)[0]).objective.backward()
+    lm.zero_grad()
+    assert_equal_to_documents_alone(lm, plain(model_folder("llama")), compiled_shape=(3, 16), training=True)
+    assert graphs["unique_graphs"] == before + 1 and not lm.compiled.failed
+
+
+def assert_equal_to_documents_alone(lm, reference, compiled_shape=None, training=False):
     rows, pieces = tiny.packed_rows([[5, 1, 10], [16], [2, 9]], 16)
-    objective, judged = lm.eval().scorer()(rows)
+    objective, judged = lm.train(training).scorer(compiled_shape)(rows)
     objective.backward()
 
     expected = torch.zeros(3)
@@ -108,6 +149,17 @@ def test_top_k_targets_with_a_tail(seed, k, chunk, cap):
         )
         torch.testing.assert_close(judged.confidence, chosen[:, 0].detach())
         assert torch.equal(judged.correct, predicted.argmax(-1) == top.indices[:, 0])
+
+
+@given(st.integers(0, 999), st.floats(1, 300))
+def test_logits_of_any_size_stay_in_range(seed, size):
+    torch.manual_seed(seed)
+    linear, hidden = torch.nn.Linear(6, 17), (size * torch.randn(8, 6)).requires_grad_()
+    tokens, inputs = torch.randint(0, 17, (8,)), [hidden, linear.weight]
+    found = FusedHead(linear, LogitMap(), torch.float32)(hidden, Targets.real(tokens))[0]
+    expected = F.cross_entropy(linear(hidden), tokens, reduction="sum")
+    both = [(loss, torch.autograd.grad(loss, inputs)) for loss in (found, expected)]
+    torch.testing.assert_close(*both, rtol=1e-3, atol=1e-4 * size)
 
 
 def test_a_bf16_head_stays_true_when_the_logits_share_a_large_offset():

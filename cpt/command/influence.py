@@ -66,7 +66,7 @@ def _run_trials(options: argparse.Namespace, common: list[str], cleanup: ExitSta
     start = out / "earlier" if len(data.domains) > 1 else None
     if start is not None and not worker:
         earlier = json.dumps(command.config["plan.data.domains"][:-1])
-        children.fit([*common, f"--data.domains={earlier}"], start)
+        list(children.fit([([*common, f"--data.domains={earlier}"], start)]))
 
     devices = given.device_ids
     on_cpu = given.strategy.root_device.type == "cpu"

@@ -141,6 +141,8 @@ class Command(LightningCLI):
                 raise missing_extra(lacking[2], lacking[2], "`trainer.logger`") from error
             if cause := re.search(r"Problem with given class_path (.*\n.*)", str(error)):
                 raise UserError(f"`trainer`: {' '.join(cause[1].split())}") from error
+            if cause := re.search(r"\nErrors:\n *- (.*)", str(error)):
+                raise UserError(f"`trainer`: {cause[1]}") from error
             raise
 
     def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Any]) -> Trainer:

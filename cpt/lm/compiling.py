@@ -36,8 +36,11 @@ class CompiledBlocks:
             block.forward = partial(self._run, block)
         try:
             # DDP would cut the graph at its buckets, and backward would be compiled too late to fall back.
+            # Under checkpointing, transformers' layers set a variable that they reset before they return.
             with (
-                torch._dynamo.config.patch(optimize_ddp=False),
+                torch._dynamo.config.patch(
+                    optimize_ddp=False, skip_fwd_side_effects_in_bwd_under_checkpoint=True
+                ),
                 torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
             ):
                 yield

@@ -18,6 +18,7 @@ from cpt.lm.vocabulary import top_tokens
 
 # A low-precision sum drifts as it grows, so the head's gradient moves to float32 after this many chunks.
 CHUNKS_IN_A_SUM = 16
+SAFE_LOGIT = 40  # its exponential leaves half of float32's range
 
 
 class Targets(NamedTuple):
@@ -158,7 +159,7 @@ class FusedHead:
             logits = self.logits(states)
             tokens = top_tokens(logits, count)
             chosen, _ = self._chosen(states, tokens)
-            tail, _ = _tail(logits, tokens, torch.empty_like(logits))
+            tail, _, _ = _tail(logits, tokens, logits)
             parts.append((tokens, torch.cat([chosen, tail[:, None]], -1).softmax(-1)[:, :-1]))
         tokens, probabilities = map(torch.cat, zip(*parts, strict=True))
         return tokens, probabilities
@@ -168,21 +169,22 @@ class FusedHead:
     ) -> Iterator[tuple[slice, Judged, Errors | None]]:
         """Judges consecutive chunks of the positions. It must run without autograd and autocast."""
         lengths = lengths or [len(part) for part in hidden.split(self.chunk)]
-        logits, shares = self.weight.new_empty(2, max(lengths), len(self.weight))
+        logits = self.weight.new_empty(max(lengths), len(self.weight))
+        shares = logits if self.logit_map.cap is None else torch.empty_like(logits)  # a cap needs both
         span = slice(0, 0)
         for length in lengths:
             span = slice(span.stop, span.stop + length)
             states, aims = hidden[span], targets.part(span)
             chosen, rows = self._chosen(states, aims.tokens)
             others, tail_shares = self._logits(states, out=logits[:length]), shares[:length]
-            tail, best_other = _tail(others, aims.tokens, tail_shares)
+            tail, best_other, divisor = _tail(others, aims.tokens, tail_shares)
             judged, probabilities = _judge(chosen, tail, best_other, aims)
             if not errors:
                 yield span, judged, None
                 continue
 
             class_errors = (probabilities - aims.with_tail()) * (aims.weights[:, None] * self.logit_map.scale)
-            chosen_errors, tail_errors = class_errors[:, :-1], class_errors[:, -1:]
+            chosen_errors, tail_errors = class_errors[:, :-1], class_errors[:, -1:] / divisor[:, None]
             if (cap := self.logit_map.cap) is not None:
                 chosen_errors = chosen_errors * (1 - (chosen / cap).square())
                 tail_shares *= others.div_(cap).square_().clamp_(max=1).neg_().add_(1)
@@ -204,12 +206,18 @@ class FusedHead:
         return out if self.logit_map.cap is None else out.tanh_().mul_(self.logit_map.cap)
 
 
-def _tail(logits: Tensor, tokens: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-    """Strikes out the tokens. Gives the rest's log-sum-exp and maximum, and fills in its softmax."""
+def _tail(logits: Tensor, tokens: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Strikes out the tokens, and fills in the rest's softmax, up to a divisor for each row.
+
+    Gives their log-sum-exp, their maximum and that divisor. `shares` may be the logits themselves.
+    """
     logits[places_of(tokens)] = logits.new_full((), -math.inf)  # a bare number would wait for a GPU
-    best = logits.amax(-1).float()
-    # The largest share is exp(best - logsumexp), which gives the latter without another pass of exp.
-    return best - torch.softmax(logits, -1, out=shares).amax(-1).float().log(), best
+    best = logits.amax(-1)
+    # Centred logits seldom need a shift to stay in range. Only a CPU can find that out without waiting.
+    shifted = not (logits.is_cpu and best.abs().max() < SAFE_LOGIT)
+    torch.exp(torch.sub(logits, best[:, None], out=shares) if shifted else logits, out=shares)
+    divisor, best = shares.sum(-1).float(), best.float()
+    return divisor.log() + best * shifted, best, divisor
 
 
 def places_of(tokens: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 import xxhash
+from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
 from cpt import ranks
@@ -24,7 +25,8 @@ def cached_scores(
     sums = {name: torch.tensor(getattr(scores, name)) for name in ("nats", "correct")}
 
     def write() -> None:
-        with replacing(path) as unfinished:
+        # Runs side by side may come to the same scores at once.
+        with FileLock(folder / ".lock"), replacing(path) as unfinished:
             save_file({**sums, "token_nats": scores.token_nats}, unfinished)
 
     ranks.on_first(write)

@@ -5,6 +5,7 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -50,6 +51,16 @@ class Looker:
             return sums / batch.target_counts.clamp(min=1)[:, None]
 
         return measure_rows(self.lm, rows, self.batch_rows, mean_state).numpy()
+
+    @torch.no_grad()
+    def correct(self, rows: Rows) -> Tensor:
+        """Whether each target is the top prediction."""
+        score, width = self.lm.scorer(), rows.inputs.shape[1]
+
+        def measure(batch: Rows) -> Tensor:
+            return F.pad(score(batch).judged.correct.int(), (0, width - batch.inputs.shape[1]))
+
+        return measure_rows(self.lm, rows, self.batch_rows, measure).bool()
 
     @torch.no_grad()
     def _speeds(self, rows: Rows) -> Tensor:
