@@ -35,8 +35,8 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
 @torch.no_grad()
 def plain_loss(model: Any, text: EvalSet) -> float:
     nats = correct = 0.0
-    for numbers in torch.arange(len(text.lengths)).split(PLAIN_BATCH):
-        rows = text.rows(numbers.numpy()).to(model.device)
+    for numbers in text.batches(PLAIN_BATCH * int(text.lengths.max()), len(text.lengths)):
+        rows = text.rows(numbers).to(model.device)
         logits, targets = model(rows.inputs).logits.flatten(0, 1).float(), rows.targets.flatten()
         nats += float(F.cross_entropy(logits, targets, ignore_index=PADDING, reduction="sum"))
         correct += float((logits.argmax(-1) == targets).sum())
@@ -52,7 +52,11 @@ def plain_seconds(name: str, text: EvalSet, rows: int, length: int) -> tuple[flo
         scoring, model = mixed, model.bfloat16()
     starts = torch.full((rows, 1), model.config.bos_token_id, device=DEVICE)
     options = {"min_new_tokens": length, "max_new_tokens": length, "do_sample": True, "top_k": 0}
-    return scoring, timed(lambda: model.generate(starts, torch.ones_like(starts), **options).cpu())[0], loss
+    return (
+        scoring,
+        timed(lambda: model.generate(starts, attention_mask=torch.ones_like(starts), **options).cpu())[0],
+        loss,
+    )
 
 
 class Ours(cpt.Callback):

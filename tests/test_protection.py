@@ -38,7 +38,7 @@ def test_draws_follow_the_distribution():
     logits[tokens] = torch.tensor([0.0, 1, -1, 2, 0.5, -2])
     uniforms = torch.rand(20_000, 2, generator=torch.Generator().manual_seed(0))
     uniforms[:2] = torch.tensor([[0], [1 - 2**-24]])
-    counts = Counter(draw_tokens(logits.expand(20_000, -1), uniforms).tolist())
+    counts = Counter(draw_tokens(logits.repeat(20_000, 1), uniforms).tolist())
     expected = 20_000 * logits.softmax(0)
     assert set(counts) == set(tokens)
     assert sum((counts[t] - expected[t]) ** 2 / expected[t] for t in tokens) < 20.5  # once in a thousand

@@ -94,6 +94,16 @@ def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     """The three are by row, head, position and unit. The result is by row, position, head and unit."""
+    if (
+        attention_mask is None
+        and query.shape[2] == 1
+        and query.is_cpu
+        and options.get("position_bias") is None
+    ):
+        # The heads that share a key go as one head's queries, which is several times as fast in sampling.
+        grouped = query.reshape(*key.shape[:2], -1, query.shape[3])
+        mixed = F.scaled_dot_product_attention(grouped, key, value, scale=options.get("scaling"))
+        return mixed.reshape(len(query), 1, query.shape[1], -1), None
     if not isinstance(documents := attention_mask, Documents):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     if torch.is_autocast_enabled(device := query.device.type):

@@ -14,11 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cpt.lm.vocabulary import top_tokens
+from cpt.lm.vocabulary import exponentiate, top_tokens
 
 # A low-precision sum drifts as it grows, so the head's gradient moves to float32 after this many chunks.
 CHUNKS_IN_A_SUM = 16
-SAFE_LOGIT = 40  # its exponential leaves half of float32's range
 
 
 class Targets(NamedTuple):
@@ -212,12 +211,9 @@ def _tail(logits: Tensor, tokens: Tensor, shares: Tensor) -> tuple[Tensor, Tenso
     Gives their log-sum-exp, their maximum and that divisor. `shares` may be the logits themselves.
     """
     logits[places_of(tokens)] = logits.new_full((), -math.inf)  # a bare number would wait for a GPU
-    best = logits.amax(-1)
-    # Centred logits seldom need a shift to stay in range. Only a CPU can find that out without waiting.
-    shifted = not (logits.is_cpu and best.abs().max() < SAFE_LOGIT)
-    torch.exp(torch.sub(logits, best[:, None], out=shares) if shifted else logits, out=shares)
-    divisor, best = shares.sum(-1).float(), best.float()
-    return divisor.log() + best * shifted, best, divisor
+    best, shift = exponentiate(logits, shares)
+    divisor = shares.sum(-1).float()
+    return divisor.log() + shift, best, divisor
 
 
 def places_of(tokens: Tensor) -> tuple[Tensor, Tensor]:

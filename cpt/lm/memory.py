@@ -11,17 +11,20 @@ GPU_SHARE = 0.5  # of the memory that the weights and the optimizer leave
 BYTES_FOR_A_PARAMETER = 18  # float32 weight, gradient and two moments, and a 16-bit copy
 BYTES_FOR_A_UNIT = 80  # what a layer keeps for backward, for each token and unit of its width
 BYTES_FOR_A_LOGIT = 20
-MOST_SAMPLED = 256  # pieces at once
+MOST_SAMPLED_ON_A_CPU, MOST_SAMPLED_ON_A_GPU = 256, 2048  # pieces at once
 
 
 def sampling_batch(lm: LanguageModel, length: int) -> int:
     """Pieces of this length whose keys and values fit at once."""
     model, config = lm.model, lm.model.config.get_text_config()
     width = getattr(config, "hidden_size", model.get_input_embeddings().weight.shape[1])
+    heads = getattr(config, "num_key_value_heads", None)
+    if isinstance(heads, int) and not hasattr(config, "kv_lora_rank"):
+        width = heads * (getattr(config, "head_dim", None) or width // config.num_attention_heads)
     piece_bytes = 2 * 4 * width * getattr(config, "num_hidden_layers", 1) * length
     if model.device.type != "cuda":
-        return max(1, min(MOST_SAMPLED, CPU_BUDGET // piece_bytes))
-    return max(1, min(MOST_SAMPLED, int(_spare_bytes(lm) / piece_bytes)))
+        return max(1, min(MOST_SAMPLED_ON_A_CPU, CPU_BUDGET // piece_bytes))
+    return max(1, min(MOST_SAMPLED_ON_A_GPU, int(_spare_bytes(lm) / piece_bytes)))
 
 
 def _spare_bytes(lm: LanguageModel) -> float:

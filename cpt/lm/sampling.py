@@ -10,6 +10,7 @@ from torch import Tensor
 from cpt import ranks
 from cpt.data.rows import Rows
 from cpt.keyed import scramble
+from cpt.lm.key_cache import make_room
 from cpt.lm.memory import sampling_batch
 from cpt.lm.model import LanguageModel
 from cpt.lm.scoring import frozen
@@ -61,6 +62,8 @@ def _fill_in(
     logits_of, cache = lm.next_logits(), None
     for step in range(uniforms.shape[1]):
         logits, cache = logits_of(tokens[:, 0 if cache is None else step : step + 1], cache)
+        if step == 0 and lm.longest_own_attention:  # its attention is plain, and so is its use of the cache
+            make_room(cache, uniforms.shape[1])
         logits[:, vocabulary:] = -math.inf  # an embedding may have more rows than there are tokens
         given = tokens[:, step + 1]
         tokens[:, step + 1] = given.where(given >= 0, draw_tokens(logits, uniforms[:, step]))

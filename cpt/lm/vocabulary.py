@@ -7,6 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 BLOCK = 128  # tokens
+SAFE_LOGIT = 40  # its exponential leaves half of float32's range
+
+
+def exponentiate(logits: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
+    """Softmax without its division. Gives each row's maximum, and the shift that kept it in range."""
+    best = logits.amax(-1)
+    # Centred logits seldom need a shift. Only a CPU can find that out without waiting.
+    shifted = not (logits.is_cpu and best.abs().max() < SAFE_LOGIT)
+    torch.exp(torch.sub(logits, best[:, None], out=out) if shifted else logits, out=out)
+    return best.float(), best.float() * shifted
 
 
 def top_tokens(logits: Tensor, count: int) -> Tensor:
@@ -21,8 +31,10 @@ def draw_tokens(logits: Tensor, uniforms: Tensor) -> Tensor:
     """A token for each row, from two uniform numbers: one picks the block, and one the token in it.
 
     With one number, rounding in the logits would often tip a draw into the next rare token.
+    The logits are used up.
     """
-    blocks = _in_blocks(logits.softmax(-1), 0.0)
+    exponentiate(logits, logits)
+    blocks = _in_blocks(logits, 0.0)
     block = _pick(blocks.sum(-1).float(), uniforms[:, :1])
     return (block * BLOCK + _pick(_rows_of(blocks, block)[:, 0].float(), uniforms[:, 1:]))[:, 0]
 
