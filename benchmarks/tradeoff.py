@@ -40,6 +40,7 @@ def run(setup: dict[str, Any], data: dict[str, Any], settings: dict[str, Any], s
     found = {"lr": results["train"]["lr"], "device": timed.module.trainer.strategy.root_device.type}
     found["metrics"] = {name: round(results["metrics"][name], 5) for name in METRICS}
     found["loss"] = {name: np.round(losses, 4).tolist() for name, losses in results["R"]["loss"].items()}
+    found["pace"] = round(float(np.mean([check["pace"] for check in results["regulation"]] or [1])), 2)
     return {"setup": setup, "settings": settings, "seed": seed, **found}
 
 

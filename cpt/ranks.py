@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,8 +12,6 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from cpt.errors import UserError
-
-Item = TypeVar("Item")
 
 
 def rank() -> int:
@@ -33,7 +31,7 @@ def total(tensor: Tensor) -> Tensor:
     return summed.cpu()
 
 
-def common(items: list[Item]) -> list[Item]:
+def common[Item](items: list[Item]) -> list[Item]:
     """The items that every rank has, in the first rank's order."""
     everyones: list[Any] = [items] * count()
     if count() > 1:
@@ -41,7 +39,7 @@ def common(items: list[Item]) -> list[Item]:
     return [item for item in everyones[0] if all(item in theirs for theirs in everyones)]
 
 
-def in_turn(items: Sequence[Item], idle: Item) -> list[Item]:
+def in_turn[Item](items: Sequence[Item], idle: Item) -> list[Item]:
     """This rank's share. All get as many, made up with `idle`, since a sharded model runs in lockstep."""
     own = list(items[rank() :: count()])
     return own + [idle] * (-(-len(items) // count()) - len(own))
@@ -64,7 +62,7 @@ def together() -> Iterator[None]:
         raise UserError(message)
 
 
-def on_first(work: Callable[[], Item]) -> Item:
+def on_first[Item](work: Callable[[], Item]) -> Item:
     """What `work` gives on the first rank, which alone runs it."""
     results: list[Any] = [None]
     with together():
@@ -94,6 +92,11 @@ def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor that may be sharded."""
     with torch.no_grad():
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def first_row(tensor: Tensor) -> int:
+    """Where this rank's part begins."""
+    return rank() * -(-len(tensor) // count()) if isinstance(tensor, DTensor) else 0
 
 
 def whole(tensor: Tensor) -> Tensor:

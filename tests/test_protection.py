@@ -91,6 +91,18 @@ def test_stored_predictions_pull_only_once_the_model_has_moved(model_folder, arc
     torch.testing.assert_close(mixed, 3 * gradient(stored) + gradient(rows), rtol=1e-3, atol=1e-4)
 
 
+@given(st.integers(0, 999), st.floats(0, 1))
+def test_a_prediction_leans_to_the_real_token(seed, share):
+    torch.manual_seed(seed)
+    top, targets = torch.randn(2, 5, 9).softmax(-1).topk(4), torch.randint(0, 9, (2, 5))
+    found = Rows(targets, targets, targets, None, top.indices, top.values).leaning_to_targets(share)
+    stored = torch.zeros(2, 5, 9).scatter(-1, top.indices, top.values)
+    expected = stored.lerp(torch.nn.functional.one_hot(targets, 9).float(), share)
+    torch.testing.assert_close(found.probabilities, expected.gather(-1, found.likeliest))
+    assert ((found.likeliest == targets[..., None]).sum(-1) == 1).all()
+    assert torch.equal(found.likeliest[..., :3], top.indices[..., :3])
+
+
 def test_a_sketch_finds_the_leading_directions():
     torch.manual_seed(0)
     vectors, values = torch.linalg.qr(torch.randn(200, 200))[0], 1e4 / torch.arange(1, 201) ** 2.5
@@ -106,7 +118,8 @@ def test_the_shaped_step_equals_dense_matrices_around_plain_adam(model_folder, a
     protected, rows = (tiny.packed_rows([[32]] * 6, 32, seed)[0] for seed in (0, 1))
     shield = shields.Shield(lm.model)
     found = spectra(lm, protected, 4, 1000)
-    shield.raise_against(found, 8)
+    tokens = torch.cat([protected.targets.flatten(), rows.inputs[0, :4].repeat(30)])
+    shield.raise_against(found, 8, tokens)
     assert max(len(spectrum.layers) for spectrum in found) == (1 if architecture == "gpt2" else 3)
     optimizer = make_adamw(lm.model, 0.01, (0.9, 0.95), 0.1, coupled_head=True, shield=shield)
 
@@ -130,12 +143,12 @@ def test_the_shaped_step_equals_dense_matrices_around_plain_adam(model_folder, a
     def damp(parameter, matrix):
         return dense[parameter][0] @ matrix @ dense[parameter][1] if parameter in dense else matrix
 
-    def rate_of(parameter):
+    def rate_of(parameter, tuning=shield.tuning):
         if parameter not in dense:
             embedding = parameter is model.get_input_embeddings().weight
-            return shields.EMBEDDING_RATE if embedding else shields.OTHER_RATE
+            return tuning.embedding_rate if embedding else tuning.other_rate
         left, right = (side.norm() / len(side) ** 0.5 for side in dense[parameter])
-        return (shields.HEAD_RATE if parameter is head.weight else shields.SHIELDED_RATE) / (left * right)
+        return (tuning.head_rate if parameter is head.weight else tuning.shielded_rate) / (left * right)
 
     moments = dict.fromkeys(model.parameters(), (0, 0))
     for step in range(1, 4):
@@ -146,6 +159,9 @@ def test_the_shaped_step_equals_dense_matrices_around_plain_adam(model_folder, a
             v = v.mean(0) if parameter is model.get_output_embeddings().weight else v
             move = m / (1 - 0.9**step) / ((v / (1 - 0.95**step)).sqrt() + 1e-8)
             move += 0.1 * (parameter.ndim > 1) * parameter.data
+            if parameter is head.weight or parameter is model.get_input_embeddings().weight:
+                for token, count in Counter(tokens.tolist()).items():
+                    move[token] *= min(1, 3 * len(tokens) / tiny.VOCABULARY / count) ** 0.5
             parameter.data -= 0.01 * rate_of(parameter) * damp(parameter, move)
         optimizer.step()
         optimizer.zero_grad()
@@ -158,10 +174,11 @@ RISE = st.floats(-0.1, 1)
 @given(RISE, RISE, st.floats(0.001, 0.2), st.sampled_from([None, 0.05]))
 def test_steering_leans_on_what_has_risen(first, second, more, budget):
     shares = {"base": 0.5, "law": 0.25, "unmeasured": 0.25}
-    before = steer(shares, {"base": first, "law": second}, budget)
-    after = steer(shares, {"base": first, "law": second + more}, budget)
+    before = steer(shares, {"base": first, "law": second}, budget, 1.6)
+    after = steer(shares, {"base": first, "law": second + more}, budget, 1.6)
     assert sum(after.shares.values()) == pytest.approx(1)
     assert after.shares["law"] >= before.shares["law"] - 1e-9
     assert after.weight >= before.weight and after.pace <= before.pace
     assert (after.pace < 0.1) or budget is None or max(first, second + more) < budget
-    assert np.isfinite([after.weight, after.pace]).all() and (budget or after.pace == 1)
+    assert np.isfinite([after.weight, after.pace]).all() and after.pace <= 1.6
+    assert budget or (after.pace > 1) == (max(first, second + more) < 0.05)

@@ -16,6 +16,7 @@ from cpt.keyed import make_key
 from cpt.protect import regulator
 from cpt.protect.guard import Guard, Workbench
 from cpt.protect.ingredients import Ingredients
+from cpt.protect.tuning import OF_FORMAT_1, Tuning
 from cpt.replay import accuracies
 from cpt.replay.buffer import Buffer
 from cpt.replay.looks import Looker
@@ -98,7 +99,7 @@ class Replay(Callback):
         self.buffer = Buffer(self.buffer.capacity)
         self._regulator = regulator.Regulator(self.ingredients.budget)
         self._guard = Guard(self.ingredients, self.buffer, self._regulator)
-        self._accuracies = accuracies.Accuracies()
+        self._accuracies, self._tuning = accuracies.Accuracies(), Tuning()
         self._pool: Pool | None = None
         self._saved_pool: dict[str, Any] | None = None
         self._history: list[dict[str, Any]] = []
@@ -144,9 +145,7 @@ class Replay(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int
     ) -> None:
         self.prepare_for(batch.stage)
-        steering = regulator.Steering(None)
-        if self.ingredients.regulate:
-            steering = regulator.steer(self.buffer.mix(), self._regulator.rises, self.ingredients.budget)
+        steering = self._steering()
         batch.pace = steering.pace
         if len(batch.replay_draws):
             require(
@@ -156,6 +155,7 @@ class Replay(Callback):
             )
             key = make_key(batch.stage.seed, "replay", batch.stage.index)
             for name, rows in self.buffer.draw(key, batch.replay_draws, steering.shares).items():
+                rows = self._guard.for_replay(name, rows, batch.stage, self._tuning.text_share)
                 batch.tasks[name] = rows.weighted(self.ingredients.weight * steering.weight)
 
     def on_train_batch_end(
@@ -165,7 +165,8 @@ class Replay(Callback):
             return
         stage, lm, size = batch.stage, self._bench.lm, self._bench.batch_rows
         if self._regulator.is_due(stage, batch.step):
-            self._regulator.check(lm, size, self.buffer.mix(), self._module.tally.steps, batch.ends_stage)
+            self._regulator.check(lm, size, self._module.tally.steps, batch.ends_stage)
+            self._regulator.record(self._module.tally.steps, self._steering())
             rises = {f"protected/{name}/rise": rise for name, rise in self._regulator.rises.items()}
             pl_module.log_dict(rises, batch_size=1)
         if self._pool is None:
@@ -176,6 +177,12 @@ class Replay(Callback):
             self._pool = None
             if self.ingredients.regulate:
                 self._regulator.protect(stage.name, stage.probe(), lm, size)
+
+    def _steering(self) -> regulator.Steering:
+        if not self.ingredients.regulate:
+            return regulator.Steering(None)
+        rises, budget = self._regulator.rises, self.ingredients.budget
+        return regulator.steer(self.buffer.mix(), rises, budget, self._tuning.fastest_pace)
 
     def _open_pool(self, stage: Stage) -> Pool:
         # Shares can give the new domain more than an equal part.
@@ -220,6 +227,7 @@ class Replay(Callback):
             "accuracies": self._accuracies.state_dict(),
             "history": self._history,
             "ingredients": self.ingredients.result_settings(),
+            "tuning": self._tuning._asdict(),
             "guard": self._guard.state_dict(),
             "regulator": self._regulator.state_dict(),
             "shield": None if shield is None else shield.state_dict(),
@@ -232,6 +240,9 @@ class Replay(Callback):
         self._guard.load_state_dict(state_dict["guard"])
         if self.ingredients.regulate:
             self._regulator.load_state_dict(state_dict["regulator"])
-        if self._module.shield is not None and state_dict["shield"] is not None:
-            self._module.shield.load_state_dict(state_dict["shield"])
+        self._tuning = Tuning(**state_dict["tuning"]) if "tuning" in state_dict else OF_FORMAT_1
+        if (shield := self._module.shield) is not None:
+            shield.tuning = self._tuning
+            if state_dict["shield"] is not None:
+                shield.load_state_dict(state_dict["shield"])
         self._guard.follow_fork(state_dict["ingredients"])

@@ -53,6 +53,17 @@ class Rows:
     def weighted(self, weight: float) -> "Rows":
         return self if weight == 1 else replace(self, weights=torch.full(self.inputs.shape, weight))
 
+    def leaning_to_targets(self, share: float) -> "Rows":
+        """Moves this share of each stored prediction to the real token, which may oust the last one."""
+        assert self.likeliest is not None and self.probabilities is not None
+        targets, likeliest = self.targets.clamp(min=0), self.likeliest.clone()
+        listed = (likeliest == targets[..., None]).any(-1)
+        likeliest[..., -1] = likeliest[..., -1].where(listed, targets)
+        probabilities = self.probabilities.float() * (1 - share)
+        probabilities[..., -1] *= listed
+        probabilities += share * (likeliest == targets[..., None])
+        return replace(self, likeliest=likeliest, probabilities=probabilities.to(self.probabilities.dtype))
+
     @staticmethod
     def blank() -> "Rows":
         """A row with no targets, for a rank that has no work but must keep in step with the others."""

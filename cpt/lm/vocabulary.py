@@ -14,7 +14,7 @@ def exponentiate(logits: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
     """Softmax without its division. Gives each row's maximum, and the shift that kept it in range."""
     best = logits.amax(-1)
     # Centred logits seldom need a shift. Only a CPU can find that out without waiting.
-    shifted = not (logits.is_cpu and best.abs().max() < SAFE_LOGIT)
+    shifted = not (logits.is_cpu and (best.abs() < SAFE_LOGIT).all())
     torch.exp(torch.sub(logits, best[:, None], out=out) if shifted else logits, out=out)
     return best.float(), best.float() * shifted
 

@@ -1,6 +1,7 @@
 """AdamW with a coupled head and a shield. Its state is AdamW's, so a fork can turn either on or off."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -36,7 +37,8 @@ class ShapedAdamW(torch.optim.Optimizer):
             for group in self.param_groups:
                 for parameter in group["params"]:
                     if parameter.grad is not None:
-                        self._update(parameter, parameter.grad, group)
+                        with self.shield.sparing_common_tokens(parameter) if self.shield else nullcontext():
+                            self._update(parameter, parameter.grad, group)
         return loss
 
     def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:

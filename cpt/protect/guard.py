@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from cpt.bars import progress_bar
 from cpt.data.packing import PackedText
 from cpt.data.plan import Stage, probe_size
-from cpt.data.rows import Rows
+from cpt.data.rows import PADDING, Rows
 from cpt.data.sources import BASE
 from cpt.keyed import make_key, shuffled
 from cpt.lm.activity import spectra
@@ -24,10 +25,10 @@ from cpt.replay.buffer import Buffer
 from cpt.replay.candidates import Candidates
 
 # Shares of the rows in a domain's steps. Writing a row costs about as much as training on it.
-FIRST_BASE_SHARE, LATER_BASE_SHARE = 0.1, 0.04
-PREDICTED_SHARE = 0.1
-SHIELD_SHARE = 0.025
+PREDICTED_SHARE = 0.1  # for each protected set
+SHIELD_SHARE = 0.015
 FEWEST_ROWS = 32
+SAFE_REPLAYS = 2  # of a row within a domain; with more, it would be learned by heart
 SHIELD_TOKENS = (2048, 2**18)
 
 
@@ -54,10 +55,10 @@ class Guard:
     def prepare(self, stage: Stage, untrained: bool, bench: Workbench) -> None:
         self.ready_for, rows = stage.index, stage.steps * stage.batch_size
         self.longest = max(self.longest, rows)
+        count = max(FEWEST_ROWS, int(PREDICTED_SHARE * self.longest))
         if self.ingredients.protect_base:
-            self._add_base_rows(stage, rows, untrained, bench)
+            self._add_base_rows(stage, count, untrained, bench)
         if self.ingredients.predictions:
-            count = max(FEWEST_ROWS, int(PREDICTED_SHARE * self.longest))
             for name, kept in self.buffer.domains.items():
                 if kept.rows.likeliest is None and len(kept):
                     kept = kept.take(np.arange(min(count, len(kept))))
@@ -67,13 +68,11 @@ class Guard:
         if bench.shield is not None and len(self.buffer):
             self._raise_shield(bench.shield, stage, rows, bench)
 
-    def _add_base_rows(self, stage: Stage, rows: int, untrained: bool, bench: Workbench) -> None:
-        held = self.buffer.domains.get(BASE)
-        room = self.buffer.base_room() - (0 if held is None else len(held))
-        wanted = max(FEWEST_ROWS, FIRST_BASE_SHARE * rows) if held is None else LATER_BASE_SHARE * rows
-        count, probe = min(room, int(wanted)), 0
+    def _add_base_rows(self, stage: Stage, wanted: int, untrained: bool, bench: Workbench) -> None:
+        held, room = self.buffer.domains.get(BASE), self.buffer.base_room()
+        count, probe = min(room, wanted) - (0 if held is None else len(held)), 0
         if held is None and self.ingredients.regulate:
-            probe = probe_size(PROBE_SHARE, rows)
+            probe = probe_size(PROBE_SHARE, stage.steps * stage.batch_size)
         if held is None and bench.base_text is not None:
             text = bench.base_text
             probe = min(probe, len(text) // 10)
@@ -108,7 +107,16 @@ class Guard:
         drawn = self.buffer.draw(make_key(stage.seed, "shield", stage.index), np.arange(count))
         sample = Rows.join([part.plain() for part in drawn.values()])
         directions = shield.affordable_directions(stage.batch_size * length)
-        shield.raise_against(spectra(bench.lm, sample, bench.batch_rows, 2 * directions), directions)
+        tokens = torch.cat([kept.rows.targets.flatten() for kept in self.buffer.domains.values()])
+        found = spectra(bench.lm, sample, bench.batch_rows, 2 * directions)
+        shield.raise_against(found, directions, tokens[tokens != PADDING])
+
+    def for_replay(self, name: str, drawn: Rows, stage: Stage, text_share: float) -> Rows:
+        """A finished domain has more to teach, so its predictions lean to its text."""
+        if name == BASE or drawn.likeliest is None or not text_share:
+            return drawn
+        replays = stage.replay_rows * self.buffer.mix()[name] / len(self.buffer.domains[name])
+        return drawn.leaning_to_targets(text_share / max(1, replays / SAFE_REPLAYS))
 
     def follow_fork(self, before: dict[str, Any]) -> None:
         """Drops what a fork has turned off, and has `prepare` make what it has turned on."""

@@ -30,7 +30,9 @@ class Steering(NamedTuple):
     pace: float = 1.0  # times the learning rate
 
 
-def steer(shares: dict[str, float], rises: dict[str, float], budget: float | None) -> Steering:
+def steer(
+    shares: dict[str, float], rises: dict[str, float], budget: float | None, fastest_pace: float
+) -> Steering:
     """A set that has no measurement counts as having risen by the mean."""
     if not rises:
         return Steering(shares)
@@ -43,8 +45,9 @@ def steer(shares: dict[str, float], rises: dict[str, float], budget: float | Non
     moved = {name: float(share / sum(moved.values())) for name, share in moved.items()}
     used = max(0, *rises.values()) / level
     if budget is None:
-        return Steering(moved, float(np.clip(math.sqrt(used), 0.5, 4)))
-    pace = float(np.clip((1 - used) / BRAKING, SLOWEST_PACE, 1))
+        weight = float(np.clip(math.sqrt(used), 0.5, 4))
+        return Steering(moved, weight, float(np.clip(1 / weight, 1, fastest_pace)))
+    pace = float(np.clip((1 - used) / BRAKING, SLOWEST_PACE, fastest_pace))
     return Steering(moved, 4 ** min(2 * used - 1, 1.5), pace)
 
 
@@ -74,9 +77,7 @@ class Regulator:
         interval = math.ceil(max(cost / share, stage.steps / MOST_CHECKS))
         return bool(self.probes) and ((step + 1) % interval == 0 or step + 1 == stage.steps)
 
-    def check(
-        self, lm: LanguageModel, batch_rows: int, shares: dict[str, float], step: int, domain_end: bool
-    ) -> None:
+    def check(self, lm: LanguageModel, batch_rows: int, step: int, domain_end: bool) -> None:
         losses = summed_losses(lm, Rows.join(list(self.probes.values())), batch_rows)
         parts = losses.split([len(probe) for probe in self.probes.values()])
         for (name, probe), part in zip(self.probes.items(), parts, strict=True):
@@ -91,7 +92,8 @@ class Regulator:
                     "all but stops until replay brings it back. If it doesn't, the budget can't be held: "
                     "lower `model.lr`, or raise `replay.fraction`."
                 )
-        steering = steer(shares, self.rises, self.budget)
+
+    def record(self, step: int, steering: Steering) -> None:
         self.checks.append({"step": step, "rises": dict(self.rises), **steering._asdict()})
 
     def results(self, protected: list[str]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from cpt import ranks
 from cpt.disk import UNFINISHED, replacing
 from cpt.errors import UserError, first_line, require
 
-FORMAT = 1
+FORMAT = 2
 NAME = re.compile(r"step-(\d+)\.")
 
 
@@ -106,7 +106,7 @@ def _fill(tensor: Tensor, slices: Iterable[Tensor | None]) -> None:
     if own.ndim == 0:
         own.copy_(saved[0])
         return
-    start = ranks.rank() * -(-len(tensor) // ranks.count()) if isinstance(tensor, DTensor) else 0
+    start = ranks.first_row(tensor)
     for piece in saved:
         first, last = max(start, 0), min(start + len(own), len(piece))
         if first < last:
