@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Collection
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from cpt.data.windows import EvalSet
 from cpt.disk import replacing
 from cpt.errors import UserError, first_line
 
-Record = TypeVar("Record", EvalSet, HeldOut)
 SUBFOLDERS = {EvalSet: "evaluation", HeldOut: "hashes"}
 
 
@@ -21,10 +19,10 @@ class KeptText:
     folder: Path
     finished: Collection[str] = ()  # the domains whose training files are no longer needed
 
-    def has(self, kind: type[Record], name: str) -> bool:
+    def has(self, kind: type[EvalSet | HeldOut], name: str) -> bool:
         return (self.folder / SUBFOLDERS[kind] / name).is_dir()
 
-    def load(self, kind: type[Record], name: str) -> Record:
+    def load[Record: (EvalSet, HeldOut)](self, kind: type[Record], name: str) -> Record:
         folder = self.folder / SUBFOLDERS[kind] / name
         files = [folder / f"{field.name}.npy" for field in dataclasses.fields(kind)]
         try:
@@ -32,7 +30,7 @@ class KeptText:
         except (OSError, ValueError, EOFError) as error:
             raise UserError(f"{folder} is damaged ({first_line(error)}). Bring {name!r} back.") from error
 
-    def save(self, name: str, record: Record) -> None:
+    def save(self, name: str, record: EvalSet | HeldOut) -> None:
         with replacing(self.folder / SUBFOLDERS[type(record)] / name) as folder:
             folder.mkdir()
             for field in dataclasses.fields(record):

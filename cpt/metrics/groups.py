@@ -1,15 +1,12 @@
 """The worst-served group: what an average hides."""
 
 from collections.abc import Mapping
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-Name = TypeVar("Name")
 
-
-def mica(accuracies: Mapping[Name, float]) -> tuple[Name, float]:
+def mica[Name](accuracies: Mapping[Name, float]) -> tuple[Name, float]:
     """Minimum incremental class accuracy: the worst group of the domains trained so far, and its accuracy."""
     return min(accuracies.items(), key=lambda group: group[1])
 
@@ -20,7 +17,7 @@ def wamica(series: ArrayLike) -> float:
     return float((1 - np.ptp(values)) * values.mean())
 
 
-def pool_groups(tokens: Mapping[Name, float], least_tokens: int) -> list[list[Name]]:
+def pool_groups[Name](tokens: Mapping[Name, float], least_tokens: int) -> list[list[Name]]:
     """One domain's groups, with those too small to judge in one pool at the end.
 
     A pool that is itself too small takes in the smallest other group, so that chance never sets the minimum.
