@@ -4,7 +4,7 @@ import json
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -24,7 +24,7 @@ UNIQUE, REPEATED, COPIES, EVALUATED, CHARS = 24, 2, 4, 8, 200
 
 
 def study(model: str, train: list[str], evaluation: list[str], count: int) -> dict[str, Any]:
-    seconds: Counter[str] = Counter()
+    seconds: dict[str, float] = defaultdict(float)
     moments: dict[str, float] = {}
 
     def clocked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

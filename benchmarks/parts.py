@@ -75,7 +75,7 @@ class Ours(cpt.Callback):
 
 
 class TimedCheckpoint(cpt.Checkpoint):
-    def on_step_settled(self, *args: Any) -> None:  # type: ignore[override]
+    def on_step_settled(self, *args: Any) -> None:
         self.seconds, _ = timed(lambda: super(TimedCheckpoint, self).on_step_settled(*args))
 
 

@@ -6,7 +6,7 @@ model:
 data:
   seq_len: 32
   batch_size: 16
-  eval_tokens: 8192
+  eval_tokens: 4096
 replay:
   strategy: goldilocks
   candidates: 160 # all the rows that 30 steps have trained on by the first of three looks
@@ -16,3 +16,5 @@ evaluation:
   every_steps: 0
   lca_steps: 0
   report: false
+trainer:
+  enable_checkpointing: false

@@ -111,7 +111,7 @@ def _write(subjects: "Subjects", out: Path, trials: int) -> None:
     page = influence_page(
         found,
         lambda place: subjects.describe(subjects.training, subjects.all_documents[place]),
-        lambda place: subjects.describe(subjects.evaluation, subjects.eval_documents[place]),
+        lambda place: subjects.describe(subjects.evaluation, int(subjects.eval_documents[place])),
     )
     write_atomically(out / "report.html", page)
     sure = found["significant_pairs"], found["log_likelihood"]["significant_pairs"]

@@ -15,9 +15,9 @@ class _RoomyLayer(DynamicLayer):
         self.filled = 0
         self.update(*parts)
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        start, self.filled = self.filled, self.filled + keys.shape[2]
-        for room, new in zip(self.room, (keys, values), strict=True):
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        start, self.filled = self.filled, self.filled + key_states.shape[2]
+        for room, new in zip(self.room, (key_states, value_states), strict=True):
             room[:, :, start : self.filled] = new
         self.keys, self.values = (room[:, :, : self.filled] for room in self.room)
         return self.keys, self.values

@@ -1,7 +1,7 @@
 """Any Hugging Face causal LM as a function from rows to losses, by the fastest path that is right for it."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -179,7 +179,10 @@ class LanguageModel(nn.Module):
         if not self.packs:
             options["position_ids"] = None  # some models don't count from 0
         device, own = self.model.device, rows.inputs.shape[1] <= self.longest_own_attention
-        with attention.within_documents(rows, device) if own else nullcontext({}) as masking:
+        masks: AbstractContextManager[dict[str, Any]] = (
+            attention.within_documents(rows, device) if own else nullcontext({})
+        )
+        with masks as masking:
             states, output = self._through(rows.plain().to(device), hidden, **options, **masking)
         loss = getattr(output, "aux_loss", None) if balancing else None
         return states, 0.0 if loss is None else self.balancing_weight * loss

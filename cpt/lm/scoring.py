@@ -56,9 +56,8 @@ def score_windows(
         def measure(numbers: Numbers, rows: Rows) -> Tensor:
             judged = score(rows).judged
             (early,) = np.nonzero(numbers < detailed)
-            token_nats[numbers[early], : rows.inputs.shape[1]] = judged.nats.cpu()[
-                early, : token_nats.shape[1]
-            ]
+            nats = judged.nats.cpu()[early, : token_nats.shape[1]]
+            token_nats[torch.from_numpy(numbers[early]), : nats.shape[1]] = nats
             advance(rows.target_count * ranks.count())
             return torch.stack([judged.nats.cpu().double().sum(-1), judged.correct.cpu().sum(-1)], -1)
 
