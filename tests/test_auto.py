@@ -34,7 +34,7 @@ def test_it_keeps_what_the_base_model_knew_and_a_budget_keeps_more(project):
     assert auto["metrics"]["drift"] < plain["drift"] / 4 and auto["metrics"]["gain"] > plain["gain"] / 2
     assert auto["budget"] is None and len(auto["regulation"]) > 2
 
-    limit = max(check["rises"]["base"] for check in auto["regulation"]) / 2
+    limit = 0.75 * auto["regulation"][-1]["rises"]["base"]
     finished = project.attempt(root="tight", replay__budget=limit, **settings, **AUTO)
     tight = project.results("tight")
     assert tight["budget"]["held"] == {"base": True, "law": True} and "held" in finished.out

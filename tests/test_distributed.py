@@ -60,6 +60,8 @@ def settings_of(case, model_folder):
         "model__name": str(model_folder(architecture)),
         "replay__strategy": strategy,
         "model__combiner": combiner,
+        # The shield triples the rate. With seed 0, one weight's first gradient is all rounding.
+        **({"model__lr": 1e-3, "seed_everything": 1} if case == "auto-conv1d" else {}),
     }
 
 

@@ -164,7 +164,7 @@ class Replay(Callback):
         if not self.fraction:
             return
         stage, lm, size = batch.stage, self._bench.lm, self._bench.batch_rows
-        if self._regulator.is_due(stage, batch.step):
+        if self._regulator.is_due(stage, batch.step, self._module.tally.steps):
             self._regulator.check(lm, size, self._module.tally.steps, batch.ends_stage)
             self._regulator.record(self._module.tally.steps, self._steering())
             rises = {f"protected/{name}/rise": rise for name, rise in self._regulator.rises.items()}

@@ -56,7 +56,7 @@ def score_windows(
         def measure(numbers: Numbers, rows: Rows) -> Tensor:
             judged = score(rows).judged
             (early,) = np.nonzero(numbers < detailed)
-            nats = judged.nats.cpu()[early, : token_nats.shape[1]]
+            nats = judged.nats.cpu()[torch.from_numpy(early), : token_nats.shape[1]]
             token_nats[torch.from_numpy(numbers[early]), : nats.shape[1]] = nats
             advance(rows.target_count * ranks.count())
             return torch.stack([judged.nats.cpu().double().sum(-1), judged.correct.cpu().sum(-1)], -1)

@@ -47,7 +47,7 @@ def steer(
     if budget is None:
         weight = float(np.clip(math.sqrt(used), 0.5, 4))
         return Steering(moved, weight, float(np.clip(1 / weight, 1, fastest_pace)))
-    pace = float(np.clip((1 - used) / BRAKING, SLOWEST_PACE, fastest_pace))
+    pace = float(np.clip((1 - used) / BRAKING, SLOWEST_PACE, 1))
     return Steering(moved, 4 ** min(2 * used - 1, 1.5), pace)
 
 
@@ -70,12 +70,27 @@ class Regulator:
         for by_set in (self.probes, self.starts, self.rises):
             by_set.pop(name, None)
 
-    def is_due(self, stage: Stage, step: int) -> bool:
-        """After this step of the stage."""
+    def is_due(self, stage: Stage, step: int, run_steps: int) -> bool:
+        """After this step of the stage, which makes `run_steps` in all."""
         cost = FORWARD_COST * sum(map(len, self.probes.values())) / stage.batch_size
         share = CHECK_SHARE if self.budget is None else BUDGET_CHECK_SHARE
         interval = math.ceil(max(cost / share, stage.steps / MOST_CHECKS))
-        return bool(self.probes) and ((step + 1) % interval == 0 or step + 1 == stage.steps)
+        done = step + 1
+        # A new domain's first steps do the most harm, so a budget is also checked after 1, 2, 4... of them.
+        early = self.budget is not None and done < interval and done.bit_count() == 1
+        regular = done % interval == 0 or done == stage.steps
+        return bool(self.probes) and (regular or early or self._nears_budget(run_steps))
+
+    def _nears_budget(self, run_steps: int) -> bool:
+        """Whether a set, rising as it last did, has by now used half of the budget that it had left."""
+        if self.budget is None or len(self.checks) < 2:
+            return False
+        before, last = self.checks[-2:]
+        ahead = (run_steps - last["step"]) / (last["step"] - before["step"])
+        return any(
+            0 < self.budget - rise <= 2 * ahead * (rise - before["rises"].get(name, rise))
+            for name, rise in last["rises"].items()
+        )
 
     def check(self, lm: LanguageModel, batch_rows: int, step: int, domain_end: bool) -> None:
         losses = summed_losses(lm, Rows.join(list(self.probes.values())), batch_rows)
