@@ -11,6 +11,7 @@ from cpt.report.pages import render
 from cpt.studies.grid import frontier
 
 MOST_HEATMAPS = 24
+MOST_METHODS = 5  # in the plot; with more, the last keys count as dials
 # Keys that move a method along its frontier. Any other makes a method of its own.
 DIALS = ("model.lr", "replay.fraction", "replay.weight", "replay.budget")
 
@@ -26,7 +27,9 @@ def compare_page(summary: dict[str, Any]) -> str:
     costs = [
         name for name in ("damage", "forgetting", "drift") if any(_mean(c, name) is not None for c in cells)
     ]
-    methods = _grouped(cells, [key for key in vary if key not in DIALS])
+    keys = [key for key in vary if key not in DIALS]
+    while len(methods := _grouped(cells, keys)) > MOST_METHODS and len(keys) > 1:
+        keys.pop()
     return render(
         "compare.html",
         summary=summary,

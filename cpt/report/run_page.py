@@ -49,7 +49,7 @@ def _curves(results: dict[str, Any], colours: dict[str, str]) -> Iterator[Figure
             chart,
         )
     learning = {name: (range(len(curve)), curve) for name, curve in results["learning_curves"].items()}
-    if learning:
+    if any(len(curve) > 1 for _, curve in learning.values()):
         chart = charts.lines(learning, "steps into the domain", "accuracy", colours)
         yield "Speed of learning", "Each domain's accuracy over its first steps. LCA is their mean.", chart
 
