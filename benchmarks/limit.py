@@ -1,7 +1,6 @@
 """The least time that a step's matrix products can take on this machine."""
 
 import time
-from functools import cache
 from typing import Any
 
 import torch
@@ -18,17 +17,17 @@ def operations(model: Any, seq_len: int) -> tuple[float, float]:
     return 6 * (weights + len(blocks) * head.shape[1] * seq_len), 6 * head.numel()
 
 
-def tokens_a_second(model: Any, seq_len: int, precision: Precision) -> float:
-    body, head = operations(model, seq_len)
-    return 1 / (body / peak(precision.body) + head / peak(precision.head))
+def seconds_for_an_operation(precision: Precision) -> tuple[float, float]:
+    """Of the blocks and of the head, as the machine runs now."""
+    seconds = {dtype: 1 / peak(dtype) for dtype in {precision.body, precision.head}}
+    return seconds[precision.body], seconds[precision.head]
 
 
-@cache
 def peak(dtype: torch.dtype) -> float:
-    """Operations a second, in the best of ten products of large square matrices."""
+    """Operations a second, in the best of three products of large square matrices."""
     size, best = 8192 if DEVICE == "cuda" else 2048, float("inf")
     left, right = torch.randn(2, size, size, device=DEVICE).to(dtype)
-    for _ in range(10):
+    for _ in range(3):
         started = time.perf_counter()
         float((left @ right.T)[0, 0])
         best = min(best, time.perf_counter() - started)

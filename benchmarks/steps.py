@@ -4,27 +4,30 @@ import argparse
 import json
 import sys
 import tempfile
+from contextlib import ExitStack, closing
 from dataclasses import asdict
-from itertools import chain
+from itertools import batched, chain, product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
 from tabulate import tabulate
 
 from benchmarks import limit, random_model
-from benchmarks.contenders.job import DEVICE, Job, tune_process
-from benchmarks.processes import measure
+from benchmarks.contenders.job import DEVICE, WARM_STEPS, Job, tune_process
+from benchmarks.processes import turns
 from cpt.data.documents import Documents
 from cpt.data.rows import PADDING, Rows
 from cpt.data.sources import Source
 from cpt.lm.precision import FLOAT32, LOSS_TOLERANCE, MIXED
 
 CONTENDERS = {
-    "cpt": ["ours", "auto"],
-    "cpt-none": ["ours", "none"],
+    "cpt": ["ours", "auto", "compiled"],
+    "cpt-uncompiled": ["ours", "auto"],
+    "cpt-none": ["ours", "none", "compiled"],
     "stock": ["trainer"],
     "tuned": ["trainer", "tuned"],
     "compiled": ["trainer", "tuned", "compiled"],
@@ -57,34 +60,49 @@ def true_loss(model: Any, rows: Rows) -> float:
     return nats / rows.target_count
 
 
-def race(job: Job, names: list[str], folder: Path) -> None:
+def take_turns(job: Job, names: list[str], folder: Path) -> dict[str, list[dict[str, Any]]]:
+    """A step of each in turn, so that a machine whose speed wanders treats them alike."""
+    laps: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+    with ExitStack() as stack:
+        running = {}
+        for step, name in product(range(job.steps), names):
+            if step == 0:
+                program, *features = CONTENDERS[name]
+                command = [sys.executable, "-m", f"benchmarks.contenders.{program}", json.dumps(asdict(job))]
+                running[name] = stack.enter_context(closing(turns([*command, *features], folder)))
+            next(running[name])
+            lap = json.loads((folder / "answer.json").read_text())
+            job.precision = lap.get("precision", job.precision)  # cpt's probe says whether bf16 is true
+            print(name, lap, file=sys.stderr, flush=True)
+            laps[name].append(lap | {"limit": limit.seconds_for_an_operation(PRECISIONS[job.precision])})
+    return laps
+
+
+def race(job: Job, names: list[str], folder: Path, at_once: int) -> None:
     torch.save(blocks := blocks_for(job), folder / "blocks.pt")
-    first, answers, firsts = blocks[: job.batch_size], {}, {}
-    positions = torch.arange(job.seq_len).expand_as(first)
-    for name in sorted(names, key=list(CONTENDERS).index):  # cpt's probe tells the peers whether bf16 is true
-        program, *features = CONTENDERS[name]
-        command = [sys.executable, "-m", f"benchmarks.contenders.{program}", json.dumps(asdict(job))]
-        measure([*command, *features], folder)
-        answers[name] = json.loads((folder / "answer.json").read_text())
-        print(name, answers[name], file=sys.stderr, flush=True)
-        if program == "ours":
-            precision = PRECISIONS[answers[name]["precision"]]
-            job.bf16, firsts[name] = precision.name == "bf16", Rows(**torch.load(folder / "first.pt"))
+    laps = {}
+    for group in batched(sorted(names, key=list(CONTENDERS).index), at_once):
+        laps |= take_turns(job, list(group), folder)
+    timed = {name: each[WARM_STEPS:] for name, each in laps.items()}
 
     model = transformers.AutoModelForCausalLM.from_pretrained(
         job.model, dtype=torch.float32, device_map=DEVICE
     )
+    first, operations = blocks[: job.batch_size], limit.operations(model, job.seq_len)
+    positions = torch.arange(job.seq_len).expand_as(first)
     peers_loss = true_loss(model, Rows(first, F.pad(first[:, 1:], (0, 1), value=PADDING), positions))
-    most, rows = limit.tokens_a_second(model, job.seq_len, precision), []
-    stock = answers.get("stock", next(iter(answers.values())))
-    for name, answer in answers.items():
-        error = answer["loss"] - (true_loss(model, firsts[name]) if name in firsts else peers_loss)
-        speed, memory = job.batch_size * job.seq_len / answer["seconds"], answer["megabytes"]
-        speeds = [speed, stock["seconds"] / answer["seconds"], speed / most]
-        speeds.append(speed * sum(limit.operations(model, job.seq_len)) / 1e12)
+    most = 1 / np.median([np.dot(lap["limit"], operations) for lap in chain(*timed.values())])
+    stock, rows = timed.get("stock", next(iter(timed.values()))), []
+    for name, own in timed.items():
+        ours = CONTENDERS[name][0] == "ours"
+        true = true_loss(model, Rows(**torch.load(folder / f"{CONTENDERS[name][1]}.pt"))) if ours else None
+        error = laps[name][0]["loss"] - (true or peers_loss)
+        speed = job.batch_size * job.seq_len / np.median([lap["seconds"] for lap in own])
+        ratio = np.median([other["seconds"] / lap["seconds"] for lap, other in zip(own, stock, strict=True)])
+        memory = [own[-1]["megabytes"], own[-1]["megabytes"] / stock[-1]["megabytes"]]
         verdict = f"{error:+.4f}" + ", WRONG" * (not abs(error) <= LOSS_TOLERANCE)
-        rows.append([name, *speeds, memory, memory / stock["megabytes"], verdict])
-    print(f"\n{Path(job.model).name}, {job.batch_size} x {job.seq_len}, {precision.name}; limit {most:,.0f}")
+        rows.append([name, speed, ratio, speed / most, speed * sum(operations) / 1e12, *memory, verdict])
+    print(f"\n{Path(job.model).name}, {job.batch_size} x {job.seq_len}, {job.precision}; limit {most:,.0f}")
     headers = ["", "tokens/s", "speed", "of the limit", "TFLOP/s", "peak MB", "memory", "loss less float32's"]
     formats = ["", ",.0f", ".2f", ".0%", ".3g", ",.0f", ".2f"]
     print(tabulate(rows, headers, "github", floatfmt=formats, disable_numparse=[7]), flush=True)
@@ -98,6 +116,8 @@ def main() -> None:
     parser.add_argument("--peer_micro_batch_size", type=int, help="default: the whole step")
     parser.add_argument("--steps", type=int, default=3, help="timed, after two that aren't")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=USUAL)
+    at_once = 1 if DEVICE == "cuda" else len(CONTENDERS)
+    parser.add_argument("--at_once", type=int, default=at_once, help="how many fit in memory, and take turns")
     options = parser.parse_args()
     if not any(CONTENDERS[name][0] == "ours" for name in options.contenders):
         parser.error("--contenders needs cpt or cpt-none")
@@ -110,7 +130,7 @@ def main() -> None:
             for shape in options.shape:
                 rows, length = map(int, shape.split("x"))
                 job = Job(model, text, length, rows, options.peer_micro_batch_size or rows, options.steps)
-                race(job, options.contenders, folder)
+                race(job, options.contenders, folder, options.at_once)
 
 
 if __name__ == "__main__":

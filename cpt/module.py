@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, cast
 
@@ -21,7 +20,7 @@ from cpt.keyed import make_key
 from cpt.lifecycle import RunModule
 from cpt.lm.lora import Lora
 from cpt.lm.memory import even_size
-from cpt.lm.model import Scored
+from cpt.lm.model import Scorer
 from cpt.lm.pretrained import Pretrained
 from cpt.optim.adamw import default_lr, make_adamw
 from cpt.optim.schedule import DECAYS, Schedule, Shape
@@ -175,9 +174,7 @@ class ContinualLM(RunModule):
         groups = group_tasks(names, combiner, self.max_tasks, batch.step)
         return [Rows.join([batch.tasks[name] for name in group]) for group in groups]
 
-    def _backward(
-        self, rows: Rows, score: Callable[[Rows], Scored], step_targets: int, reduce: bool
-    ) -> Tensor:
+    def _backward(self, rows: Rows, score: Scorer, step_targets: int, reduce: bool) -> Tensor:
         """Adds this rank's share of the rows to the gradient, and gives each of those rows' summed loss."""
         nats = torch.zeros(len(rows), device=self.device)
         size = even_size(len(rows), self.micro_batch_rows)
@@ -185,8 +182,9 @@ class ContinualLM(RunModule):
             [slice(first, first + size) for first in range(0, len(rows), size)], None
         )
         for turn, span in enumerate(micro_batches, 1):
-            with self._reduction(reduce and turn == len(micro_batches)):
-                objective, judged = score(Rows.blank() if span is None else rows[span])
+            more = turn < len(micro_batches)
+            with self._reduction(reduce and not more):
+                objective, judged = score(Rows.blank() if span is None else rows[span], more)
                 # The ranks' gradients are averaged, and the loss is a mean over all the step's targets.
                 self.manual_backward(objective * (ranks.count() / step_targets))
             if span is not None:
@@ -194,7 +192,7 @@ class ContinualLM(RunModule):
         return nats
 
     def _backward_with_surgery(
-        self, tasks: list[Rows], score: Callable[[Rows], Scored], batch: Batch
+        self, tasks: list[Rows], score: Scorer, batch: Batch
     ) -> tuple[Tensor, dict[str, float]]:
         gradients, nats = TaskGradients(self._trained), []
         for rows in tasks:
@@ -233,7 +231,7 @@ class ContinualLM(RunModule):
             else nullcontext()
         )
 
-    def _settle_buckets(self, score: Callable[[Rows], Scored]) -> None:
+    def _settle_buckets(self, score: Scorer) -> None:
         """DDP regroups its sums after its first pass, which changes their rounding. Get that over with."""
         if isinstance(self.trainer.strategy.model, DistributedDataParallel):
             self._backward(Rows.blank(), score, 1, reduce=True)

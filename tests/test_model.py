@@ -51,6 +51,18 @@ def test_attention_in_long_rows(model_folder, monkeypatch, setting, value):
     assert_equal_to_documents_alone(lm, plain(model_folder("llama")))
 
 
+@pytest.mark.parametrize("architecture", ["llama", "llama-tied", "gpt2"])
+def test_rows_taken_one_at_a_time_add_up_to_the_same_gradient(model_folder, monkeypatch, architecture):
+    monkeypatch.setattr(attention, "BLOCK", 3)  # so that a row's later blocks skip its earlier documents
+    lm, reference = load(model_folder(architecture)), plain(model_folder(architecture))
+    rows, pieces = tiny.packed_rows([[5, 1, 10], [16], [2, 9]], 16)
+    score = lm.eval().scorer()
+    for number, row in enumerate(rows.split(1), 1):
+        (score(row, more=number < len(rows)).objective / 4).backward()
+    sum(nats_alone(reference, inputs, targets) / 4 for _, inputs, targets in pieces).backward()
+    torch.testing.assert_close(gradients(lm.model), gradients(reference), rtol=1e-3, atol=1e-4)
+
+
 @pytest.mark.parametrize("window", [9, 16])
 def test_a_sliding_window_is_kept(tmp_path, window):
     changes = {"use_sliding_window": True, "sliding_window": window, "max_window_layers": 1}

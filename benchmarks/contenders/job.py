@@ -2,7 +2,7 @@
 
 import json
 import resource
-import statistics
+import signal
 import sys
 import time
 from dataclasses import dataclass
@@ -23,11 +23,15 @@ class Job:
     batch_size: int
     peer_micro_batch_size: int
     timed_steps: int
-    bf16: bool = False  # whether plain autocast is true for this model
+    precision: str = "float32"  # the fastest that is true for this model
 
     @staticmethod
     def given() -> tuple["Job", list[str]]:
         return Job(**json.loads(sys.argv[1])), sys.argv[2:]
+
+    @property
+    def bf16(self) -> bool:
+        return self.precision == "bf16"
 
     @property
     def steps(self) -> int:
@@ -36,19 +40,18 @@ class Job:
 
 class Stopwatch:
     def __init__(self) -> None:
-        self.ends: list[float] = []
+        self.started = time.perf_counter()
 
-    def lap(self) -> None:
+    def lap(self, **facts: Any) -> None:
+        """Answers for the step that has just ended, and stops the process until its next turn."""
         if DEVICE == "cuda":
             torch.cuda.synchronize()
-        self.ends.append(time.perf_counter())
-
-    def answer(self, first_loss: float, **more: Any) -> None:
-        laps = [end - start for start, end in zip(self.ends, self.ends[1:], strict=False)][WARM_STEPS - 1 :]
+        seconds = time.perf_counter() - self.started
         host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         peak = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else host
-        found = {"seconds": statistics.median(laps), "megabytes": peak / 2**20, "loss": first_loss}
-        Path("answer.json").write_text(json.dumps(found | more))
+        Path("answer.json").write_text(json.dumps({"seconds": seconds, "megabytes": peak / 2**20} | facts))
+        signal.raise_signal(signal.SIGSTOP)
+        self.started = time.perf_counter()
 
 
 def tune_process() -> None:

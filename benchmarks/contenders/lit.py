@@ -34,7 +34,7 @@ def mean_loss(logits: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 
 
 def main() -> None:
-    (job, _), watch, losses = Job.given(), Stopwatch(), []
+    (job, _), watch = Job.given(), Stopwatch()
     tune_process()
     model = load(job.model)
     for block in model.transformer.h:
@@ -50,9 +50,7 @@ def main() -> None:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(total)
-        watch.lap()
-    watch.answer(float(losses[0]))
+        watch.lap(loss=float(total))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""`cpt fit` with the given strategy, compiled as it would be in a long domain."""
+"""`cpt fit` with the given strategy: as in a short domain, or `compiled` as in a long one."""
 
 import json
+import tempfile
 from typing import Any
 
 import torch
@@ -13,29 +14,26 @@ from cpt.data.plan import Batch
 
 
 class Laps(cpt.Callback):
-    def __init__(self) -> None:
-        self.watch = Stopwatch()
+    def __init__(self, strategy: str) -> None:
+        self.strategy, self.watch = strategy, Stopwatch()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, batch_idx: int
     ) -> None:
+        self.loss = float(outputs["loss"])
         if batch.step == 0:
-            self.loss = float(outputs["loss"])
-            torch.save(vars(batch.tasks[batch.stage.name]), "first.pt")
+            torch.save(vars(batch.tasks[batch.stage.name]), f"{self.strategy}.pt")
 
     def on_step_settled(self, trainer: Trainer, module: cpt.ContinualLM, batch: Batch) -> None:
-        self.watch.lap()
-        if batch.step == batch.stage.steps - 2:
-            self.watch.answer(self.loss, precision=module.lm.precision.name)
-            raise SystemExit
+        self.watch.lap(loss=self.loss, precision=module.lm.precision.name)
 
 
 def main() -> None:
-    job, (strategy, *more) = Job.given()
+    job, (strategy, *features) = Job.given()
     cpt.keep_freed_memory()
     settings = {
         "model.name": job.model,
-        "model.compile": True,
+        "model.compile": "compiled" in features,
         "data.domains": [{"path": job.text, "steps": job.steps + 1}],
         "data.seq_len": job.seq_len,
         "data.batch_size": job.batch_size,
@@ -43,15 +41,15 @@ def main() -> None:
         "replay.strategy": strategy,
         "evaluation.lca_steps": 0,  # its looks are in a domain's first steps only
         "trainer.devices": 1,
-        "trainer.default_root_dir": f"{strategy}-{job.batch_size}x{job.seq_len}",
-        "trainer.callbacks": ["__main__.Laps"],
+        "trainer.default_root_dir": tempfile.mkdtemp(dir="."),
+        "trainer.callbacks": [{"class_path": "__main__.Laps", "init_args": {"strategy": strategy}}],
     }
     if strategy == "auto":  # what is done before the first step isn't timed here, so it is kept short
         settings |= {"replay.base_data": job.text, "replay.capacity": 2 * job.batch_size}
     flags = [
         f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()
     ]
-    run_command(["fit", *flags, *more])
+    run_command(["fit", *flags])
 
 
 if __name__ == "__main__":

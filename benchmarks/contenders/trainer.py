@@ -31,8 +31,8 @@ def main() -> None:
         model.loss_function = torch.compile(model.loss_function, dynamic=False)
 
     class Laps(transformers.TrainerCallback):
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            watch.lap()
+        def on_log(self, *args: Any, **kwargs: Any) -> None:
+            watch.lap(loss=kwargs["logs"]["loss"])
 
     settings = transformers.TrainingArguments(
         "trainer",
@@ -45,7 +45,7 @@ def main() -> None:
         use_liger_kernel="liger" in features,
         # Beside the compiler, only its fused head is of use.
         liger_kernel_config=dict.fromkeys(("rope", "rms_norm", "swiglu"), False) if compiled else None,
-        logging_first_step=True,
+        logging_steps=1,
         save_strategy="no",
         report_to=[],
     )
@@ -53,7 +53,6 @@ def main() -> None:
         model, settings, transformers.default_data_collator, Blocks(), callbacks=[Laps()]
     )
     trainer.train()
-    watch.answer(trainer.state.log_history[0]["loss"])
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from cpt.data.rows import Rows, send
 from cpt.lm.body import run_model
 
 NAME = "cpt_documents"
-BLOCK = 256  # queries
+BLOCK = 128  # queries
 LONGEST_IN_BLOCKS = 2048  # the blocks' weights are kept for backward, and grow with the length squared
 WIDEST_FLASH_HEAD = 192  # wider ones have no backward kernel on some GPUs
 
@@ -34,10 +34,10 @@ class Documents(NamedTuple):
     bounds: Tensor  # where the documents begin in the flattened rows, and where the last ends
     packed: bool  # whether any row has more than one
 
-    def bias(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
-        """For these queries and the keys up to the last of them: 0 where one sees the other."""
-        columns = torch.arange(stop, device=self.firsts.device)
-        hidden = (columns < self.firsts[:, start:stop, None]) | (columns > columns[start:, None])
+    def bias(self, queries: slice, keys: slice, dtype: torch.dtype) -> Tensor:
+        """0 where a query sees a key."""
+        columns = torch.arange(self.firsts.shape[1], device=self.firsts.device)
+        hidden = (columns[keys] < self.firsts[:, queries, None]) | (columns[keys] > columns[queries, None])
         return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)[:, None]
 
 
@@ -114,19 +114,21 @@ def _attend(
             return _in_blocks(query * scale, key, value, documents), None
         if _has_flash_kernel(query, value):
             return _flash(query, key, value, documents, scale), None
-    bias = documents.bias(0, length, query.dtype) if documents.packed else None
+    bias = documents.bias(slice(None), slice(None), query.dtype) if documents.packed else None
     return sdpa_attention_forward(module, query, key, value, bias, **options)
 
 
 def _in_blocks(query: Tensor, key: Tensor, value: Tensor, documents: Documents) -> Tensor:
-    """Plain products, which skip most keys that lie ahead. On a CPU they take half of SDPA's time."""
+    """Plain products, which skip the blocks of keys that no query sees. SDPA is slower on a CPU."""
     grouped, parts = query.unflatten(1, (key.shape[1], -1)), []
     for start in range(0, query.shape[2], BLOCK):
-        block = grouped[:, :, :, start : start + BLOCK]
-        stop, shape = start + block.shape[3], block.shape[2:4]
-        scores = (block.flatten(2, 3) @ key[:, :, :stop].mT).unflatten(2, shape)
-        weights = (scores + documents.bias(start, stop, scores.dtype)[:, None]).softmax(-1)
-        mixed = (weights.flatten(2, 3) @ value[:, :, :stop]).unflatten(2, shape)
+        # Compiled code has one shape, wherever the documents begin.
+        first = 0 if torch.compiler.is_compiling() else int(documents.firsts[:, start].min()) // BLOCK * BLOCK
+        queries, keys = slice(start, start + BLOCK), slice(first, start + BLOCK)
+        block = grouped[:, :, :, queries]
+        scores = (block.flatten(2, 3) @ key[:, :, keys].mT).unflatten(2, block.shape[2:4])
+        weights = (scores + documents.bias(queries, keys, scores.dtype)[:, None]).softmax(-1)
+        mixed = (weights.flatten(2, 3) @ value[:, :, keys]).unflatten(2, block.shape[2:4])
         parts.append(mixed.flatten(1, 2).transpose(1, 2))
     return torch.cat(parts, 1)
 

@@ -84,7 +84,7 @@ class LogitMap:
 class OwnHead:
     """For models whose head can't be fused. What it is given is whole logits already."""
 
-    def __call__(self, logits: Tensor, *kinds: Targets) -> tuple[Tensor, Judged]:
+    def __call__(self, logits: Tensor, *kinds: Targets, more: bool = False) -> tuple[Tensor, Judged]:
         parts = []
         for part, targets in _paired(logits.float(), kinds):
             others = part.scatter(-1, targets.tokens, -math.inf)
@@ -129,22 +129,24 @@ class FusedHead:
         # Some models' logits share an offset near 1,000, where bfloat16 steps by 8. Softmax ignores an
         # offset, so take out the mean row. A soft cap does see it, but capped models have none.
         self.centre = weight.mean(0) if logit_map.cap is None else weight.new_zeros(weight.shape[1])
-        self.weight = (weight - self.centre).to(dtype)
+        self.weight = torch.sub(weight, self.centre, out=torch.empty_like(weight, dtype=dtype))
         self.bias = None if linear.bias is None else linear.bias.detach().clone()
         # On a CPU, a chunk should stay in the cache, yet be long enough to repay reading the weights.
         self.chunk = min(max(256, weight.shape[1]), 1024) if weight.is_cpu else 4096
+        self.held: _HeadGradients | None = None
 
-    def __call__(self, hidden: Tensor, *kinds: Targets) -> tuple[Tensor, Judged]:
+    def __call__(self, hidden: Tensor, *kinds: Targets, more: bool = False) -> tuple[Tensor, Judged]:
         """The summed loss, which carries the gradient, and its details, which don't.
 
         The kinds of target follow one another along the positions, and each has its own k.
+        With `more`, the head's own gradient comes with a later call's, whose loss must be scaled alike.
         """
         if not torch.is_grad_enabled():
             pairs = _paired(hidden.float(), kinds)
             judged = Judged.join(part for pair in pairs for _, part, _ in self.chunks(*pair, errors=False))
             return _total(judged, kinds), judged
         weight, bias = self.linear.weight, self.linear.bias
-        total, *details = _LossWithGradients.apply(hidden.float(), weight, bias, self, kinds)
+        total, *details = _LossWithGradients.apply(hidden.float(), weight, bias, self, kinds, more)
         return total, Judged(*details)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -168,14 +170,15 @@ class FusedHead:
     ) -> Iterator[tuple[slice, Judged, Errors | None]]:
         """Judges consecutive chunks of the positions. It must run without autograd and autocast."""
         lengths = lengths or [len(part) for part in hidden.split(self.chunk)]
-        logits = self.weight.new_empty(max(lengths), len(self.weight))
+        logits = self.weight.new_empty(max(lengths) * len(self.weight))
         shares = logits if self.logit_map.cap is None else torch.empty_like(logits)  # a cap needs both
         span = slice(0, 0)
         for length in lengths:
             span = slice(span.stop, span.stop + length)
             states, aims = hidden[span], targets.part(span)
             chosen, rows = self._chosen(states, aims.tokens)
-            others, tail_shares = self._logits(states, out=logits[:length]), shares[:length]
+            others, tail_shares = self._laid_out(logits, length), self._laid_out(shares, length)
+            self._logits(states, out=others)
             tail, best_other, divisor = _tail(others, aims.tokens, tail_shares)
             judged, probabilities = _judge(chosen, tail, best_other, aims)
             if not errors:
@@ -190,6 +193,12 @@ class FusedHead:
             # The tail's error scales the narrow side of each product, which saves a pass over the logits.
             back = (chosen_errors[..., None] * rows).sum(1) + tail_errors * (tail_shares @ self.weight)
             yield span, judged, Errors(chosen_errors, tail_errors, tail_shares, back)
+
+    def _laid_out(self, room: Tensor, positions: int) -> Tensor:
+        """On a CPU, float32 logits take up to a third less time if each token's lie side by side."""
+        room = room[: positions * len(self.weight)]
+        by_token = room.is_cpu and room.dtype == torch.float32
+        return room.view(-1, positions).T if by_token else room.view(positions, -1)
 
     def _chosen(self, states: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens' logits in float32, and their rows of the head."""
@@ -254,8 +263,12 @@ class _LossWithGradients(torch.autograd.Function):
         bias: Tensor | None,
         head: FusedHead,
         kinds: Sequence[Targets],
+        more: bool,
     ) -> tuple[Tensor, ...]:
-        sums = _HeadGradients(weight, bias, head.weight.dtype) if any(ctx.needs_input_grad[1:3]) else None
+        sums = head.held
+        if sums is None and any(ctx.needs_input_grad[1:3]):
+            sums = _HeadGradients(weight, bias, head.weight.dtype)
+        head.held = sums if more else None
         parts, for_hidden = [], []
         for states, targets in _paired(hidden, kinds):
             for span, part, errors in head.chunks(states, targets, errors=True):
@@ -265,11 +278,11 @@ class _LossWithGradients(torch.autograd.Function):
                 if sums is not None:
                     sums.add(states[span], targets.tokens[span].flatten(), errors)
         judged = Judged.join(parts)
-        ctx.gradients = torch.cat(for_hidden), *((None, None) if sums is None else sums.totals())
+        ctx.gradients = torch.cat(for_hidden), *((None, None) if sums is None or more else sums.totals())
         ctx.mark_non_differentiable(*judged)
         return _total(judged, kinds), *judged
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None  # so that autograd can keep them without a copy
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None
+        return *(None if part is None else part.mul_(scale) for part in gradients), None, None, None

@@ -5,7 +5,8 @@ import torch
 from cpt import ranks
 from cpt.lm.model import LanguageModel
 
-CPU_BUDGET = 2**30  # bytes of activations
+CPU_CACHE_BYTES = 2**30  # of keys and values, in sampling
+CPU_SHARE, FEWEST_CPU_BYTES = 0.3, 2**28  # for activations, beside what the weights and the optimizer take
 CPU_TOKENS = 2048  # larger micro-batches are no faster on a CPU
 GPU_SHARE = 0.5  # of the memory that the weights and the optimizer leave
 BYTES_FOR_A_PARAMETER = 18  # float32 weight, gradient and two moments, and a 16-bit copy
@@ -23,14 +24,17 @@ def sampling_batch(lm: LanguageModel, length: int) -> int:
         width = heads * (getattr(config, "head_dim", None) or width // config.num_attention_heads)
     piece_bytes = 2 * 4 * width * getattr(config, "num_hidden_layers", 1) * length
     if model.device.type != "cuda":
-        return max(1, min(MOST_SAMPLED_ON_A_CPU, CPU_BUDGET // piece_bytes))
+        return max(1, min(MOST_SAMPLED_ON_A_CPU, CPU_CACHE_BYTES // piece_bytes))
     return max(1, min(MOST_SAMPLED_ON_A_GPU, int(_spare_bytes(lm) / piece_bytes)))
 
 
 def _spare_bytes(lm: LanguageModel) -> float:
     memory = torch.cuda.get_device_properties(lm.model.device).total_memory
-    weights = BYTES_FOR_A_PARAMETER * sum(ranks.local(parameter).numel() for parameter in lm.parameters())
-    return GPU_SHARE * (memory - weights)
+    return GPU_SHARE * (memory - _weight_bytes(lm))
+
+
+def _weight_bytes(lm: LanguageModel) -> int:
+    return BYTES_FOR_A_PARAMETER * sum(ranks.local(parameter).numel() for parameter in lm.parameters())
 
 
 def even_size(rows: int, most: int) -> int:
@@ -56,5 +60,6 @@ def micro_batch_tokens(lm: LanguageModel, row_length: int) -> int:
         token_bytes += vocabulary * BYTES_FOR_A_LOGIT
 
     if model.device.type != "cuda":
-        return max(1, min(CPU_TOKENS, CPU_BUDGET // token_bytes))
+        room = max(FEWEST_CPU_BYTES, CPU_SHARE * _weight_bytes(lm))
+        return max(1, min(CPU_TOKENS, int(room / token_bytes)))
     return max(1, int(_spare_bytes(lm) / token_bytes))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from cpt.lm.compiling import CompiledBlocks
 from cpt.lm.gradients import map_gradient
 from cpt.lm.head import FusedHead, Judged, OwnHead, Targets
 from cpt.lm.isolation import is_causal, isolates_documents, one_document_to_a_row, probe_rows
+from cpt.lm.lighter import fuse_activations, sparse_lookups
 from cpt.lm.precision import FLOAT32, Precision, candidates, first_true, keep_attention_in_float32
 
 
@@ -34,6 +35,11 @@ class Scored(NamedTuple):
     judged: Judged  # by row and position, and 0 at padding
 
 
+class Scorer(Protocol):
+    def __call__(self, rows: Rows, more: bool = False) -> Scored:
+        """`more` promises a further call whose loss is scaled alike. Only that completes the gradient."""
+
+
 class LanguageModel(nn.Module):
     """Probes `model`, which must be on its device, for the fused head and for packing."""
 
@@ -45,6 +51,7 @@ class LanguageModel(nn.Module):
             is_causal(model),
             f"`model.name`: {model.name_or_path} sees the tokens that it should predict: it isn't causal.",
         )
+        fuse_activations(model)
         self.packs = isolates_documents(model)
         self.longest_own_attention = attention.install(model, probe_rows(model)) if self.packs else 0
         self.logit_map = find_logit_map(model, probe_rows(model)) if fused_head else None
@@ -100,7 +107,7 @@ class LanguageModel(nn.Module):
         head = "the model's own head" if self.logit_map is None else "fused head"
         return f"{self.precision.name}, {head}, {'packed rows' if self.packs else 'one document to a row'}"
 
-    def scorer(self, compiled_shape: tuple[int, int] | None = None) -> Callable[[Rows], Scored]:
+    def scorer(self, compiled_shape: tuple[int, int] | None = None) -> Scorer:
         """A function that scores rows with the present weights. Ask for another when they change.
 
         Rows of `compiled_shape` run through compiled blocks. Each further shape would be compiled anew.
@@ -161,11 +168,16 @@ class LanguageModel(nn.Module):
             losses.append(balancing_loss * len(states[-1]))
         return States(torch.cat(states), torch.cat(target_places), sum(losses))
 
-    def _score(self, head: Callable[[], Any], compiled_shape: tuple[int, int] | None, rows: Rows) -> Scored:
-        with self.compiled.in_use() if rows.inputs.shape == compiled_shape else nullcontext():
+    def _score(
+        self, head: Callable[[], Any], compiled_shape: tuple[int, int] | None, rows: Rows, more: bool = False
+    ) -> Scored:
+        with (
+            self.compiled.in_use() if rows.inputs.shape == compiled_shape else nullcontext(),
+            sparse_lookups(self.model) if more and not self.sharded else nullcontext(),
+        ):
             states, places, balancing = self.states(rows, balancing=self.training)
         order, kinds = _targets_at(rows, places, states.device)
-        nats, judged = head()(_take(states, order), *kinds)
+        nats, judged = head()(_take(states, order), *kinds, more=more)
         return Scored(nats + balancing, judged.spread(send(places[order], states.device), rows.inputs.shape))
 
     def autocast(self) -> torch.autocast:

@@ -49,31 +49,30 @@ class ShapedAdamW(torch.optim.Optimizer):
         weight, work, mean, square = map(ranks.local, (parameter, gradient, *_moments(state)))
         steps = float(state["step"])
         rate, dampers = (1.0, []) if self.shield is None else self.shield.treatment(parameter)
+
+        def fused_step(moved: Tensor, lr: float, weight_decay: float) -> None:
+            settings = {"beta1": beta1, "beta2": beta2, "eps": group["eps"], "weight_decay": weight_decay}
+            settings |= {"lr": lr, "fused": True, "amsgrad": False, "maximize": False}
+            adamw([moved], [work], [mean], [square], [], [weight.new_full((), steps - 1)], **settings)
+
         if not dampers and parameter is not self.head:
-            settings = {
-                "beta1": beta1,
-                "beta2": beta2,
-                "eps": group["eps"],
-                "weight_decay": group["weight_decay"],
-            }
-            settings |= {"lr": group["lr"] * rate, "fused": True, "amsgrad": False, "maximize": False}
-            adamw([weight], [work], [mean], [square], [], [weight.new_full((), steps - 1)], **settings)
+            fused_step(weight, group["lr"] * rate, group["weight_decay"])
             return
 
         for damper in dampers:
             damper.apply_(work)
-        mean.lerp_(work, 1 - beta1)
-        square.lerp_(work.square_(), 1 - beta2)
-        root = (
-            _mean_row(square, parameter).sqrt_() if parameter is self.head else torch.sqrt(square, out=work)
-        )
-        correction = (1 - beta2**steps) ** 0.5
-        scale = correction / (1 - beta1**steps)
-        torch.div(mean, root.add_(group["eps"] * correction), out=work)
-        work.add_(weight, alpha=group["weight_decay"] / scale)
+        if parameter is self.head:
+            mean.lerp_(work, 1 - beta1)
+            square.lerp_(work.square_(), 1 - beta2)
+            root = (_mean_row(square, parameter) / (1 - beta2**steps)).sqrt_().add_(group["eps"])
+            step = torch.div(mean, root * (beta1**steps - 1), out=work)
+            step.add_(weight, alpha=-group["weight_decay"])
+        else:
+            step = weight * -group["weight_decay"]
+            fused_step(step, 1.0, 0.0)
         for damper in dampers:
-            damper.apply_(work)
-        weight.add_(work, alpha=-group["lr"] * rate * scale)
+            damper.apply_(step)
+        weight.add_(step, alpha=group["lr"] * rate)
 
 
 def _moments(state: dict[str, Tensor]) -> tuple[Tensor, Tensor]:

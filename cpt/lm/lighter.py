@@ -1,0 +1,28 @@
+"""Cheaper ways to compute the same in a Hugging Face model's layers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import nn
+from transformers.activations import NewGELUActivation
+
+
+def fuse_activations(model: nn.Module) -> None:
+    """transformers spells out GPT-2's GELU in eight operations, and backward keeps most of their results."""
+    for module in model.modules():
+        if type(module) is NewGELUActivation:
+            module.forward = partial(F.gelu, approximate="tanh")  # type: ignore[method-assign]
+
+
+@contextmanager
+def sparse_lookups(model: Any) -> Iterator[None]:
+    """Spares a pass the zeroing and adding of a whole table. A later pass must make the gradient dense."""
+    embedding = model.get_input_embeddings()
+    embedding.sparse = embedding.weight.is_cpu  # on a GPU, sparse sums wait for the device
+    try:
+        yield
+    finally:
+        embedding.sparse = False
