@@ -72,7 +72,7 @@ def take_turns(job: Job, names: list[str], folder: Path) -> dict[str, list[dict[
                 running[name] = stack.enter_context(closing(turns([*command, *features], folder)))
             next(running[name])
             lap = json.loads((folder / "answer.json").read_text())
-            job.precision = lap.get("precision", job.precision)  # cpt's probe says whether bf16 is true
+            job.precision = lap.get("precision", job.precision)
             print(name, lap, file=sys.stderr, flush=True)
             laps[name].append(lap | {"limit": limit.seconds_for_an_operation(PRECISIONS[job.precision])})
     return laps
@@ -81,7 +81,7 @@ def take_turns(job: Job, names: list[str], folder: Path) -> dict[str, list[dict[
 def race(job: Job, names: list[str], folder: Path, at_once: int) -> None:
     torch.save(blocks := blocks_for(job), folder / "blocks.pt")
     laps = {}
-    for group in batched(sorted(names, key=list(CONTENDERS).index), at_once):
+    for group in batched(names, at_once):
         laps |= take_turns(job, list(group), folder)
     timed = {name: each[WARM_STEPS:] for name, each in laps.items()}
 
@@ -119,8 +119,8 @@ def main() -> None:
     at_once = 1 if DEVICE == "cuda" else len(CONTENDERS)
     parser.add_argument("--at_once", type=int, default=at_once, help="how many fit in memory, and take turns")
     options = parser.parse_args()
-    if not any(CONTENDERS[name][0] == "ours" for name in options.contenders):
-        parser.error("--contenders needs cpt or cpt-none")
+    if CONTENDERS[options.contenders[0]][0] != "ours":
+        parser.error("--contenders must begin with one of cpt's, which finds the precision for all")
     tune_process()
     for name in options.model:
         with tempfile.TemporaryDirectory() as temporary:

@@ -1,5 +1,6 @@
 """The parts of `auto`, each against a plain version."""
 
+import math
 from collections import Counter
 
 import numpy as np
@@ -39,7 +40,7 @@ def test_draws_follow_the_distribution():
     uniforms = torch.rand(20_000, 2, generator=torch.Generator().manual_seed(0))
     uniforms[:2] = torch.tensor([[0], [1 - 2**-24]])
     counts = Counter(draw_tokens(logits.repeat(20_000, 1), uniforms).tolist())
-    expected = 20_000 * logits.softmax(0)
+    expected = 20_000 * 2**logits / (2**logits).sum()
     assert set(counts) == set(tokens)
     assert sum((counts[t] - expected[t]) ** 2 / expected[t] for t in tokens) < 20.5  # once in a thousand
 
@@ -53,7 +54,8 @@ def test_sampling_with_a_cache_sees_the_models_own_logits(model_folder, monkeypa
     assert torch.equal(rows.inputs[:, 1:], rows.targets[:, :-1]) and rows.targets.unique().numel() > 10
     plain = AutoModelForCausalLM.from_pretrained(model_folder(architecture), attn_implementation="eager")
     expected = plain(rows.inputs.long()).logits.log_softmax(-1)
-    torch.testing.assert_close(torch.stack(seen, 1).log_softmax(-1), expected, rtol=0, atol=1e-4)
+    in_nats = torch.stack(seen, 1) * math.log(2)
+    torch.testing.assert_close(in_nats.log_softmax(-1), expected, rtol=0, atol=1e-4)
 
 
 def test_long_rows_pack_pieces_and_a_chat_model_opens_turns(tmp_path, monkeypatch):

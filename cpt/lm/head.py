@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cpt.lm.vocabulary import exponentiate, top_tokens
+from cpt.lm.vocabulary import BITS_IN_A_NAT, exponentiate, top_tokens
 
 # A low-precision sum drifts as it grows, so the head's gradient moves to float32 after this many chunks.
 CHUNKS_IN_A_SUM = 16
@@ -95,7 +95,7 @@ class OwnHead:
         return _total(judged, kinds), Judged(*(values.detach() for values in judged))
 
     def logits(self, logits: Tensor) -> Tensor:
-        return logits.float()
+        return logits.float() * BITS_IN_A_NAT
 
     def predict(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
         tokens = top_tokens(logits, count)
@@ -150,7 +150,7 @@ class FusedHead:
         return total, Judged(*details)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Up to an offset in each row."""
+        """In bits, up to an offset in each row."""
         return self._logits(hidden.float(), self.weight.new_empty(len(hidden), len(self.weight)))
 
     def predict(self, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -189,7 +189,7 @@ class FusedHead:
             chosen_errors, tail_errors = class_errors[:, :-1], class_errors[:, -1:] / divisor[:, None]
             if (cap := self.logit_map.cap) is not None:
                 chosen_errors = chosen_errors * (1 - (chosen / cap).square())
-                tail_shares *= others.div_(cap).square_().clamp_(max=1).neg_().add_(1)
+                tail_shares *= others.div_(cap * BITS_IN_A_NAT).square_().clamp_(max=1).neg_().add_(1)
             # The tail's error scales the narrow side of each product, which saves a pass over the logits.
             back = (chosen_errors[..., None] * rows).sum(1) + tail_errors * (tail_shares @ self.weight)
             yield span, judged, Errors(chosen_errors, tail_errors, tail_shares, back)
@@ -207,22 +207,23 @@ class FusedHead:
         return self.logit_map(chosen if self.bias is None else chosen + self.bias[tokens]), rows
 
     def _logits(self, states: Tensor, out: Tensor) -> Tensor:
-        scale = self.logit_map.scale / (self.logit_map.cap or 1)
+        cap = self.logit_map.cap
+        scale = self.logit_map.scale * (BITS_IN_A_NAT if cap is None else 1 / cap)
         torch.mm((states * scale).to(out.dtype), self.weight.T, out=out)
         if self.bias is not None:
             out += (self.bias * scale).to(out.dtype)
-        return out if self.logit_map.cap is None else out.tanh_().mul_(self.logit_map.cap)
+        return out if cap is None else out.tanh_().mul_(cap * BITS_IN_A_NAT)
 
 
 def _tail(logits: Tensor, tokens: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Strikes out the tokens, and fills in the rest's softmax, up to a divisor for each row.
 
-    Gives their log-sum-exp, their maximum and that divisor. `shares` may be the logits themselves.
+    Gives their log-sum-exp and their maximum in nats, and that divisor. `shares` may be the logits.
     """
     logits[places_of(tokens)] = logits.new_full((), -math.inf)  # a bare number would wait for a GPU
     best, shift = exponentiate(logits, shares)
     divisor = shares.sum(-1).float()
-    return divisor.log() + shift, best, divisor
+    return divisor.log() + shift / BITS_IN_A_NAT, best / BITS_IN_A_NAT, divisor
 
 
 def places_of(tokens: Tensor) -> tuple[Tensor, Tensor]:

@@ -132,7 +132,7 @@ class LanguageModel(nn.Module):
         return predict
 
     def next_logits(self) -> Callable[[Tensor, Any], tuple[Tensor, Any]]:
-        """Like `scorer`, for the logits that follow some tokens and a cache, and the next cache."""
+        """Like `scorer`, for the logits in bits that follow some tokens and a cache, and the next cache."""
         head = self._for_present_weights()
 
         def step(tokens: Tensor, earlier: Any) -> tuple[Tensor, Any]:

@@ -1,4 +1,7 @@
-"""Choices among a whole vocabulary, made block by block, which is many times faster than sorting it."""
+"""Choices among a whole vocabulary, made block by block, which is many times faster than sorting it.
+
+Logits are in bits here, since a CPU takes powers of 2 up to twice as fast as those of e.
+"""
 
 import math
 
@@ -7,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 BLOCK = 128  # tokens
-SAFE_LOGIT = 40  # its exponential leaves half of float32's range
+BITS_IN_A_NAT = math.log2(math.e)
+SAFE_LOGIT = 60  # its power leaves half of float32's range
 
 
 def exponentiate(logits: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
@@ -15,7 +19,7 @@ def exponentiate(logits: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
     best = logits.amax(-1)
     # Centred logits seldom need a shift. Only a CPU can find that out without waiting.
     shifted = not (logits.is_cpu and (best.abs() < SAFE_LOGIT).all())
-    torch.exp(torch.sub(logits, best[:, None], out=out) if shifted else logits, out=out)
+    torch.exp2(torch.sub(logits, best[:, None], out=out) if shifted else logits, out=out)
     return best.float(), best.float() * shifted
 
 
