@@ -6,18 +6,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
 from lightning import Trainer
 
 import cpt
-from benchmarks import corpora, runs
+from benchmarks import corpora, limit, runs
 from benchmarks.contenders.job import DEVICE
 from cpt.data.module import domains_of
 from cpt.data.rows import PADDING
 from cpt.data.windows import EvalSet
-from cpt.lm.precision import LOSS_TOLERANCE
+from cpt.lm.precision import LOSS_TOLERANCE, has_fast_bf16
 from cpt.lm.pretrained import Pretrained
 from cpt.lm.sampling import sample_rows
 from cpt.lm.scoring import score_windows
@@ -47,9 +48,10 @@ def plain_seconds(name: str, text: EvalSet, rows: int, length: int) -> tuple[flo
     """To score and to sample, in bf16 where that is faster and its loss is true. Also float32's loss."""
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
     (scoring, loss), bf16 = timed(lambda: plain_loss(model, text)), torch.autocast(DEVICE, torch.bfloat16)
-    mixed, mixed_loss = timed(bf16(lambda: plain_loss(model, text)))
-    if mixed < scoring and abs(mixed_loss - loss) <= LOSS_TOLERANCE:
-        scoring, model = mixed, model.bfloat16()
+    if has_fast_bf16(model.device):
+        mixed, mixed_loss = timed(bf16(lambda: plain_loss(model, text)))
+        if mixed < scoring and abs(mixed_loss - loss) <= LOSS_TOLERANCE:
+            scoring, model = mixed, model.bfloat16()
     starts = torch.full((rows, 1), model.config.bos_token_id, device=DEVICE)
     options = {"min_new_tokens": length, "max_new_tokens": length, "do_sample": True, "top_k": 0}
     return (
@@ -68,6 +70,8 @@ class Ours(cpt.Callback):
         self.scoring, scores = timed(
             lambda: score_windows(lm, text, len(text.lengths), module.scoring_tokens)
         )
+        training = limit.operations(lm.model, self.length), limit.seconds_for_an_operation(lm.precision)
+        self.least = text.target_count * np.dot(*training) / 3  # backward is the other two thirds
         self.loss = scores.totals().measures()["loss"]
         self.sampling, _ = timed(
             lambda: sample_rows(lm, module.pretrained.tokenizer, 0, self.rows, self.length)
@@ -96,6 +100,7 @@ def main() -> None:
         ours, checkpoint = Ours(options.rows, options.seq_len), TimedCheckpoint()
         runs.fit({"name": options.model}, data, [ours, checkpoint])
     speed = f"{scoring / ours.scoring:.2f} x a plain loop ({ours.scoring:.1f} s)"
+    speed += f", {ours.least / ours.scoring:.0%} of the limit"
     print(f"Filling R: {speed}; loss less float32's {ours.loss - loss:+.4f}")
     print(f"Sampling: {sampling / ours.sampling:.2f} x generate ({ours.sampling:.1f} s)")
     share = checkpoint.seconds / (60 * checkpoint.every_minutes)

@@ -12,8 +12,8 @@ from litgpt.scripts.convert_hf_checkpoint import copy_weights_gpt_neox, copy_wei
 from benchmarks.contenders.job import DEVICE, Job, Stopwatch, tune_process
 
 
-def load(name: str) -> Any:
-    config, converted = Config.from_name(Path(name).name), {}  # type: ignore[var-annotated]
+def load(name: str, seq_len: int) -> Any:
+    config, converted = Config.from_name(Path(name).name, block_size=seq_len), {}  # type: ignore[var-annotated]
     weights = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).state_dict()
     if config.mlp_class_name == "LLaMAMLP":
         copy_weights_hf_llama(config, {}, converted, weights)
@@ -36,7 +36,7 @@ def mean_loss(logits: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 def main() -> None:
     (job, _), watch = Job.given(), Stopwatch()
     tune_process()
-    model = load(job.model)
+    model = load(job.model, job.seq_len)
     for block in model.transformer.h:
         block.compile(dynamic=False)
     optimizer = torch.optim.AdamW(model.parameters(), 5e-5, fused=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
 
 from benchmarks.contenders.job import DEVICE, Job, Stopwatch, tune_process
@@ -11,7 +12,9 @@ from benchmarks.contenders.job import DEVICE, Job, Stopwatch, tune_process
 
 class Blocks(torch.utils.data.IterableDataset):
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
-        return ({"input_ids": row, "labels": row} for row in torch.load("blocks.pt"))
+        for row in torch.load("blocks.pt"):
+            # A row's first token is no target, but for some models the Trainer would count it in the mean.
+            yield {"input_ids": row, "labels": F.pad(row[1:], (1, 0), value=-100)}
 
 
 def main() -> None:
