@@ -80,7 +80,7 @@ def take_turns(job: Job, names: list[str], folder: Path) -> dict[str, list[dict[
 
 def race(job: Job, names: list[str], folder: Path, at_once: int) -> None:
     torch.save(blocks := blocks_for(job), folder / "blocks.pt")
-    laps = {}
+    laps: dict[str, list[dict[str, Any]]] = {}
     for group in batched(names, at_once):
         laps |= take_turns(job, list(group), folder)
     timed = {name: each[WARM_STEPS:] for name, each in laps.items()}

@@ -196,9 +196,9 @@ class FusedHead:
 
     def _laid_out(self, room: Tensor, positions: int) -> Tensor:
         """On a CPU, float32 logits take up to a third less time if each token's lie side by side."""
-        room = room[: positions * len(self.weight)]
-        by_token = room.is_cpu and room.dtype == torch.float32
-        return room.view(-1, positions).T if by_token else room.view(positions, -1)
+        tokens = len(self.weight)
+        room, by_token = room[: positions * tokens], room.is_cpu and room.dtype == torch.float32
+        return room.view(tokens, positions).T if by_token else room.view(positions, tokens)
 
     def _chosen(self, states: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens' logits in float32, and their rows of the head."""
