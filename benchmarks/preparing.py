@@ -14,6 +14,7 @@ import cpt
 from benchmarks import corpora
 from benchmarks.processes import measure
 from cpt.data.documents import Documents
+from cpt.data.module import Domains
 from cpt.data.sources import Source
 from cpt.lm.pretrained import Pretrained
 
@@ -71,7 +72,7 @@ def main() -> None:
             pretrained = Pretrained(options.model)
             pretrained.tokenizer.encode(["It is loaded before the clock starts."])
             started = time.perf_counter()
-            cpt.Domains([str(path)], cache_dir=str(cache)).prepare(pretrained, False)
+            Domains([str(path)], cache_dir=str(cache)).prepare(pretrained, False)
             cached = time.perf_counter() - started
             share = chars / (first.seconds - again.seconds + cached) / rate
             print(f"{megabytes} MB: {share:.0%} of the tokenizer's {rate / 1e6:.1f} MB/s")
