@@ -119,7 +119,7 @@ def _attend(
 
 
 def _in_blocks(query: Tensor, key: Tensor, value: Tensor, documents: Documents) -> Tensor:
-    """Plain products, which skip the blocks of keys that no query sees. SDPA is slower on a CPU."""
+    """Plain products, which skip the blocks of keys that no query sees. In bf16 they beat a CPU's SDPA."""
     grouped, parts = query.unflatten(1, (key.shape[1], -1)), []
     for start in range(0, query.shape[2], BLOCK):
         # Compiled code has one shape, wherever the documents begin.
