@@ -9,6 +9,8 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import IO, NamedTuple
 
+UNTUNED = dict(os.environ)  # as it was before this process tuned its own allocator
+
 
 class Cost(NamedTuple):
     seconds: float
@@ -29,9 +31,9 @@ def measure(command: list[str], folder: Path) -> Cost:
     return Cost(seconds, usage.ru_maxrss / 1024, output)
 
 
-def turns(command: list[str], folder: Path) -> Generator[None]:
+def turns(command: list[str], folder: Path, variables: dict[str, str]) -> Generator[None]:
     """Each turn runs the command until it stops itself."""
-    with tempfile.TemporaryFile("w+") as log, _start(command, folder, log) as process:
+    with tempfile.TemporaryFile("w+") as log, _start(command, folder, log, **variables) as process:
         try:
             while os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1]):
                 yield
@@ -42,7 +44,7 @@ def turns(command: list[str], folder: Path) -> Generator[None]:
         raise SystemExit(f"{' '.join(command)} ended early:\n{log.read()}")
 
 
-def _start(command: list[str], folder: Path, log: IO[str]) -> subprocess.Popen[bytes]:
+def _start(command: list[str], folder: Path, log: IO[str], **variables: str) -> subprocess.Popen[bytes]:
     paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    environment = UNTUNED | variables | {"PYTHONPATH": os.pathsep.join(paths)}
     return subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, env=environment)

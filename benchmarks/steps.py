@@ -6,6 +6,7 @@ import sys
 import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import asdict
+from functools import cache
 from itertools import batched, chain, product
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from tabulate import tabulate
 from benchmarks import limit, random_model
 from benchmarks.contenders.job import DEVICE, WARM_STEPS, Job, tune_process
 from benchmarks.processes import turns
+from cpt.allocator import HUGE_PAGES
 from cpt.data.documents import Documents
 from cpt.data.rows import PADDING, Rows
 from cpt.data.sources import Source
@@ -69,7 +71,8 @@ def take_turns(job: Job, names: list[str], folder: Path) -> dict[str, list[dict[
             if step == 0:
                 program, *features = CONTENDERS[name]
                 command = [sys.executable, "-m", f"benchmarks.contenders.{program}", json.dumps(asdict(job))]
-                running[name] = stack.enter_context(closing(turns([*command, *features], folder)))
+                process = turns([*command, *features], folder, {} if name == "stock" else HUGE_PAGES)
+                running[name] = stack.enter_context(closing(process))
             next(running[name])
             lap = json.loads((folder / "answer.json").read_text())
             job.precision = lap.get("precision", job.precision)
@@ -90,13 +93,19 @@ def race(job: Job, names: list[str], folder: Path, at_once: int) -> None:
     )
     first, operations = blocks[: job.batch_size], limit.operations(model, job.seq_len)
     positions = torch.arange(job.seq_len).expand_as(first)
-    peers_loss = true_loss(model, Rows(first, F.pad(first[:, 1:], (0, 1), value=PADDING), positions))
+
+    @cache
+    def expected_loss(strategy: str | None) -> float:
+        """Of the first step: on cpt's rows for that strategy, or else on the peers'."""
+        if strategy is not None:
+            return true_loss(model, Rows(**torch.load(folder / f"{strategy}.pt")))
+        return true_loss(model, Rows(first, F.pad(first[:, 1:], (0, 1), value=PADDING), positions))
+
     most = 1 / np.median([np.dot(lap["limit"], operations) for lap in chain(*timed.values())])
     stock, rows = timed.get("stock", next(iter(timed.values()))), []
     for name, own in timed.items():
-        ours = CONTENDERS[name][0] == "ours"
-        true = true_loss(model, Rows(**torch.load(folder / f"{CONTENDERS[name][1]}.pt"))) if ours else None
-        error = laps[name][0]["loss"] - (true or peers_loss)
+        program, *features = CONTENDERS[name]
+        error = laps[name][0]["loss"] - expected_loss(features[0] if program == "ours" else None)
         speed = job.batch_size * job.seq_len / np.median([lap["seconds"] for lap in own])
         ratio = np.median([other["seconds"] / lap["seconds"] for lap, other in zip(own, stock, strict=True)])
         memory = [own[-1]["megabytes"], own[-1]["megabytes"] / stock[-1]["megabytes"]]

@@ -5,6 +5,7 @@ import os
 import sys
 from importlib import import_module
 
+from cpt.allocator import keep_freed_memory
 from cpt.errors import UserError
 
 COMMANDS = {
@@ -29,6 +30,7 @@ def main() -> None:
     )
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
     command = parser.parse_args(sys.argv[1:2] or ["--help"]).command
+    keep_freed_memory()  # before the imports, which make tensors
     try:
         import_module(f"cpt.command.{COMMANDS[command][0]}").main()
         sys.stdout.flush()

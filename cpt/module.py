@@ -128,6 +128,8 @@ class ContinualLM(RunModule):
         uses = next((each.ingredients for each in self.callbacks if isinstance(each, Replay)), None)
         self.shield = Shield(model) if uses is not None and uses.shield else None
         betas, coupled = (self.betas[0], self.betas[1]), uses is not None and uses.coupled_head
+        # Plain Adam would scale up the sampling's noise in every rare token's row, and so learn otherwise.
+        self._may_sample = coupled and self.trainer.precision != "32-true"
         optimizer = make_adamw(model, self.peak_lr, betas, self.weight_decay, coupled, self.shield)
         self._trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         return optimizer
@@ -136,7 +138,7 @@ class ContinualLM(RunModule):
         stage = batch.stage
         # Lightning's autocast would reach the backward pass, and the layers that the probe keeps in float32.
         with torch.autocast(self.device.type, enabled=False):
-            score = self.lm.scorer(self._compiled_shape(stage))
+            score = self.lm.scorer(self._compiled_shape(stage), self._may_sample)
             if batch_idx == 0:
                 self._settle_buckets(score)
             if self.pretrained.dropout:

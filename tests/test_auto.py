@@ -85,6 +85,21 @@ def test_each_ingredient_can_be_had_alone_or_left_out(project):
     assert len({R["loss"]["law"][-1] for R in found}) == len(runs)
 
 
+def test_only_a_coupled_head_samples_its_tail_and_that_resumes_exactly(project, monkeypatch):
+    monkeypatch.setattr("cpt.lm.precision.has_fast_bf16", lambda device: False)
+    mixed = {"trainer__precision": "bf16-mixed", "trainer__accelerator": "cpu"}
+    mixed["data__domains"] = project.domains(4, 3)
+    runs = {"auto": mixed | AUTO, "uniform": mixed, "true": mixed | AUTO | {"trainer__precision": "32-true"}}
+    exact = {name: project.fit(f"exact-{name}", **settings)["R"]["loss"] for name, settings in runs.items()}
+    monkeypatch.setattr("cpt.lm.vocabulary.FEWEST_SAMPLED", 60)
+    found = {name: project.fit(name, **settings)["R"]["loss"] for name, settings in runs.items()}
+    assert [name for name in runs if found[name] != exact[name]] == ["auto"]
+    assert found["auto"]["code"] == pytest.approx(exact["auto"]["code"], rel=0.01)
+    project.fit("cut", trainer__max_steps=5, **runs["auto"])
+    project.fit("cut", **runs["auto"])
+    project.assert_identical("auto", "cut")
+
+
 def test_a_fork_can_turn_it_on_and_off(project):
     project.fit("plain", trainer__max_steps=8)
     project.fit("auto", ckpt_path="plain", trainer__max_steps=13, **AUTO)

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from cpt.data.rows import Rows
 from cpt.errors import UserError
-from cpt.lm import attention
+from cpt.lm import cpu_flash
 from cpt.lm.head import FusedHead, LogitMap, OwnHead, Targets
 from cpt.lm.model import LanguageModel
 from cpt.lm.precision import MIXED
@@ -43,17 +43,17 @@ def test_packed_rows_give_each_document_its_own_loss_and_gradient(model_folder, 
     assert_equal_to_documents_alone(lm, reference)
 
 
-@pytest.mark.parametrize(("setting", "value"), [("BLOCK", 5), ("LONGEST_IN_BLOCKS", 8)])
-def test_attention_in_long_rows(model_folder, monkeypatch, setting, value):
-    monkeypatch.setattr(attention, setting, value)
-    lm = load(model_folder("llama"))
+@pytest.mark.parametrize("dropout", [0, 1e-12])  # with any, attention takes a mask
+def test_attention_in_long_rows(tmp_path, monkeypatch, dropout):
+    monkeypatch.setattr(cpu_flash, "LONGEST_GROUP", 6)
+    folder = tiny.save_model("llama", tmp_path, attention_dropout=dropout)
+    lm = LanguageModel(Pretrained(str(folder), dropout=True).load())
     assert lm.longest_own_attention == math.inf
-    assert_equal_to_documents_alone(lm, plain(model_folder("llama")))
+    assert_equal_to_documents_alone(lm, plain(folder), training=True)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "llama-tied", "gpt2"])
-def test_rows_taken_one_at_a_time_add_up_to_the_same_gradient(model_folder, monkeypatch, architecture):
-    monkeypatch.setattr(attention, "BLOCK", 3)  # so that a row's later blocks skip its earlier documents
+def test_rows_taken_one_at_a_time_add_up_to_the_same_gradient(model_folder, architecture):
     lm, reference = load(model_folder(architecture)), plain(model_folder(architecture))
     rows, pieces = tiny.packed_rows([[5, 1, 10], [16], [2, 9]], 16)
     score = lm.eval().scorer()
@@ -161,6 +161,23 @@ def test_top_k_targets_with_a_tail(seed, k, chunk, cap):
         )
         torch.testing.assert_close(judged.confidence, chosen[:, 0].detach())
         assert torch.equal(judged.correct, predicted.argmax(-1) == top.indices[:, 0])
+
+
+@pytest.mark.parametrize("cap", [None, 9.0])
+def test_a_sampled_tail_keeps_the_loss_and_its_gradient_is_right_on_average(monkeypatch, cap):
+    monkeypatch.setattr("cpt.lm.vocabulary.FEWEST_SAMPLED", 20)
+    torch.manual_seed(0)
+    linear, hidden = torch.nn.Linear(6, 120), (3 * torch.randn(8, 6)).requires_grad_()
+    head, inputs = FusedHead(linear, LogitMap(1, cap), torch.float32, True), [hidden, *linear.parameters()]
+    weights, errors = torch.randn(8), []  # a stored prediction's tail can err on either side
+    for tokens in torch.randint(0, 120, (400, 8)):
+        expected = weights @ F.cross_entropy(LogitMap(1, cap)(linear(hidden)), tokens, reduction="none")
+        found = head(hidden, Targets.real(tokens, weights))[0]
+        torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-4)
+        errors.append(torch.autograd.grad(found - expected, inputs))
+    for error in (torch.stack(each).flatten(1) for each in zip(*errors, strict=True)):
+        assert error.norm(dim=1).mean() > 0.01
+        assert error.mean(0).norm() < 0.15 * error.norm(dim=1).mean()
 
 
 @given(st.integers(0, 999), st.floats(1, 300))

@@ -31,7 +31,8 @@ def load(folder, **options):
 @given(st.integers(0, 999), st.integers(40, 9000), st.integers(1, 32))
 def test_top_tokens_are_those_of_a_sort(seed, vocabulary, count):
     logits = torch.randn(3, vocabulary, generator=torch.Generator().manual_seed(seed))
-    assert torch.equal(top_tokens(logits, count), logits.topk(count).indices)
+    for laid_out in (logits, logits.T.contiguous().T):
+        assert torch.equal(top_tokens(laid_out, count), logits.topk(count).indices)
 
 
 def test_draws_follow_the_distribution():

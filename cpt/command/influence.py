@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cpt.allocator import keep_freed_memory
 from cpt.command import children
 from cpt.disk import write_atomically
 from cpt.errors import require
@@ -32,7 +31,6 @@ def main() -> None:
     options, common = parser.parse_known_args(sys.argv[2:])
     require(0 < options.trials <= 10**5, f"`--trials` must be from 1 to 100,000, not {options.trials}.")
     require(options.sample is None or options.sample >= 10, "`--sample` must be at least 10.")
-    keep_freed_memory()
     with ExitStack() as cleanup:
         subjects, trials = _run_trials(options, common, cleanup)
         if not options.worker:

@@ -16,7 +16,6 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from cpt import ranks
-from cpt.allocator import keep_freed_memory
 from cpt.bars import say
 from cpt.callbacks.base import Callback
 from cpt.callbacks.checkpoint import Checkpoint
@@ -47,7 +46,6 @@ TRAINER_DEFAULTS = {
 
 
 def main() -> None:
-    keep_freed_memory()
     try:
         run_command(sys.argv[1:])
     except UserError:

@@ -19,10 +19,11 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from cpt.data.rows import Rows, send
+from cpt.lm import cpu_flash
 from cpt.lm.body import run_model
 
 NAME = "cpt_documents"
-BLOCK = 128  # queries
+BLOCK = 256  # queries
 LONGEST_IN_BLOCKS = 2048  # the blocks' weights are kept for backward, and grow with the length squared
 WIDEST_FLASH_HEAD = 192  # wider ones have no backward kernel on some GPUs
 
@@ -110,8 +111,10 @@ def _attend(
         query, key, value = (part.to(torch.get_autocast_dtype(device)) for part in (query, key, value))
     scale, length = options.get("scaling") or query.shape[-1] ** -0.5, query.shape[2]
     if not options.get("dropout"):
-        if query.is_cpu and length <= LONGEST_IN_BLOCKS:
+        if query.is_cpu and query.dtype != torch.float32 and length <= LONGEST_IN_BLOCKS:
             return _in_blocks(query * scale, key, value, documents), None
+        if query.is_cpu and query.shape[3] == value.shape[3]:
+            return cpu_flash.attend(query, key, value, documents.firsts, scale)[0].transpose(1, 2), None
         if _has_flash_kernel(query, value):
             return _flash(query, key, value, documents, scale), None
     bias = documents.bias(slice(None), slice(None), query.dtype) if documents.packed else None
@@ -119,7 +122,7 @@ def _attend(
 
 
 def _in_blocks(query: Tensor, key: Tensor, value: Tensor, documents: Documents) -> Tensor:
-    """Plain products, which skip the blocks of keys that no query sees. In bf16 they beat a CPU's SDPA."""
+    """Plain products, which skip the blocks of keys that no query sees. In bf16 they beat a CPU's flash."""
     grouped, parts = query.unflatten(1, (key.shape[1], -1)), []
     for start in range(0, query.shape[2], BLOCK):
         # Compiled code has one shape, wherever the documents begin.

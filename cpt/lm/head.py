@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cpt.lm.vocabulary import BITS_IN_A_NAT, exponentiate, top_tokens
+from cpt.lm.vocabulary import BITS_IN_A_NAT, exponentiate, repays_sampling, sample_tail, top_tokens
 
 # A low-precision sum drifts as it grows, so the head's gradient moves to float32 after this many chunks.
 CHUNKS_IN_A_SUM = 16
@@ -68,6 +68,7 @@ class Errors(NamedTuple):
     tail: Tensor
     shares: Tensor  # valid only until the next chunk
     hidden: Tensor  # the gradient for the head's input
+    sample: Tensor | None  # the tokens that `shares` is for, if not all
 
 
 @dataclass(frozen=True)
@@ -123,9 +124,15 @@ def _judge(chosen: Tensor, tail: Tensor, best_other: Tensor, targets: Targets) -
 class FusedHead:
     """A head made ready for its present weights. Make another when they change."""
 
-    def __init__(self, linear: nn.Linear, logit_map: LogitMap, dtype: torch.dtype) -> None:
+    def __init__(
+        self, linear: nn.Linear, logit_map: LogitMap, dtype: torch.dtype, may_sample: bool = False
+    ) -> None:
+        """With `may_sample`, the tail's gradient may be an unbiased estimate. The loss is always exact."""
         self.linear, self.logit_map = linear, logit_map
         weight = linear.weight.detach()
+        # On a CPU, float32 logits take up to a third less time if each token's lie side by side.
+        self.by_token = weight.is_cpu and dtype == torch.float32
+        self.samples = may_sample and self.by_token and repays_sampling(len(weight))
         # Some models' logits share an offset near 1,000, where bfloat16 steps by 8. Softmax ignores an
         # offset, so take out the mean row. A soft cap does see it, but capped models have none.
         self.centre = weight.mean(0) if logit_map.cap is None else weight.new_zeros(weight.shape[1])
@@ -151,7 +158,8 @@ class FusedHead:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """In bits, up to an offset in each row."""
-        return self._logits(hidden.float(), self.weight.new_empty(len(hidden), len(self.weight)))
+        room = self.weight.new_empty(len(hidden) * len(self.weight))
+        return self._logits(hidden.float(), self._laid_out(room, len(hidden)))
 
     def predict(self, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """The likeliest tokens and their probabilities, computed as the loss will compute them."""
@@ -190,15 +198,18 @@ class FusedHead:
             if (cap := self.logit_map.cap) is not None:
                 chosen_errors = chosen_errors * (1 - (chosen / cap).square())
                 tail_shares *= others.div_(cap * BITS_IN_A_NAT).square_().clamp_(max=1).neg_().add_(1)
+            sample, tail_rows = None, self.weight
+            if self.samples:
+                sample, tail_shares = sample_tail(tail_shares, tail_errors[:, 0], int(aims.tokens.sum()))
+                tail_rows = F.embedding(sample, self.weight)
             # The tail's error scales the narrow side of each product, which saves a pass over the logits.
-            back = (chosen_errors[..., None] * rows).sum(1) + tail_errors * (tail_shares @ self.weight)
-            yield span, judged, Errors(chosen_errors, tail_errors, tail_shares, back)
+            back = (chosen_errors[..., None] * rows).sum(1) + tail_errors * (tail_shares @ tail_rows)
+            yield span, judged, Errors(chosen_errors, tail_errors, tail_shares, back, sample)
 
     def _laid_out(self, room: Tensor, positions: int) -> Tensor:
-        """On a CPU, float32 logits take up to a third less time if each token's lie side by side."""
         tokens = len(self.weight)
-        room, by_token = room[: positions * tokens], room.is_cpu and room.dtype == torch.float32
-        return room.view(tokens, positions).T if by_token else room.view(positions, tokens)
+        room = room[: positions * tokens]
+        return room.view(tokens, positions).T if self.by_token else room.view(positions, tokens)
 
     def _chosen(self, states: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens' logits in float32, and their rows of the head."""
@@ -244,10 +255,14 @@ class _HeadGradients:
             self.chunks = 0
         self.chunks += 1
         self.weight.index_add_(0, tokens, (errors.chosen[..., None] * states[:, None]).flatten(0, 1))
-        self.partial.addmm_(errors.shares.T, (errors.tail * states).to(self.partial.dtype))
+        if errors.sample is None:
+            self.partial.addmm_(errors.shares.T, (errors.tail * states).to(self.partial.dtype))
+        else:
+            self.weight.index_add_(0, errors.sample, errors.shares.T @ (errors.tail * states))
         if self.bias is not None:
             self.bias.index_add_(0, tokens, errors.chosen.flatten())
-            self.bias += errors.tail[:, 0].to(self.partial.dtype) @ errors.shares
+            among = slice(None) if errors.sample is None else errors.sample
+            self.bias[among] += errors.tail[:, 0].to(self.partial.dtype) @ errors.shares
 
     def totals(self) -> tuple[Tensor, Tensor | None]:
         return self.weight if self.partial is self.weight else self.weight.add_(self.partial), self.bias

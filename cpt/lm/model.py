@@ -107,12 +107,14 @@ class LanguageModel(nn.Module):
         head = "the model's own head" if self.logit_map is None else "fused head"
         return f"{self.precision.name}, {head}, {'packed rows' if self.packs else 'one document to a row'}"
 
-    def scorer(self, compiled_shape: tuple[int, int] | None = None) -> Scorer:
+    def scorer(self, compiled_shape: tuple[int, int] | None = None, may_sample: bool = False) -> Scorer:
         """A function that scores rows with the present weights. Ask for another when they change.
 
         Rows of `compiled_shape` run through compiled blocks. Each further shape would be compiled anew.
+        `may_sample` is the fused head's.
         """
-        return partial(self._score, self._for_present_weights(), compiled_shape if self.packs else None)
+        head = self._for_present_weights(may_sample)
+        return partial(self._score, head, compiled_shape if self.packs else None)
 
     def predictor(self, count: int) -> Callable[[Rows], tuple[Tensor, Tensor]]:
         """Like `scorer`, for each position's likeliest tokens and their probabilities, both as floats."""
@@ -142,15 +144,15 @@ class LanguageModel(nn.Module):
 
         return step
 
-    def _for_present_weights(self) -> Callable[[], FusedHead | OwnHead]:
+    def _for_present_weights(self, may_sample: bool = False) -> Callable[[], FusedHead | OwnHead]:
         """The head is made after the first pass, because only then does a sharded model have its weights."""
         torch.clear_autocast_cache()
-        return cache(self.head)
+        return cache(partial(self.head, may_sample))
 
-    def head(self) -> FusedHead | OwnHead:
+    def head(self, may_sample: bool = False) -> FusedHead | OwnHead:
         if self.logit_map is None:
             return OwnHead()
-        return FusedHead(self.model.get_output_embeddings(), self.logit_map, self.precision.head)
+        return FusedHead(self.model.get_output_embeddings(), self.logit_map, self.precision.head, may_sample)
 
     def states(self, rows: Rows, balancing: bool = False, hidden: bool = False) -> States:
         """Runs all that comes before `head`. With `hidden`, it stops short even of a model's own head.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from cpt import ranks
 from cpt.data.rows import Rows
 from cpt.keyed import scramble
 from cpt.lm.key_cache import make_room
+from cpt.lm.lighter import weights_first
 from cpt.lm.memory import sampling_batch
 from cpt.lm.model import LanguageModel
 from cpt.lm.scoring import frozen
@@ -43,7 +45,8 @@ def sample_rows(
     size = ranks.on_first(lambda: sampling_batch(lm, steps))
     batches = torch.arange(len(tokens)).tensor_split(math.ceil(len(tokens) / size))
     written = torch.zeros_like(tokens)
-    with frozen(lm):
+    in_float32_on_a_cpu = lm.model.device.type == "cpu" and lm.precision.body == torch.float32
+    with frozen(lm), weights_first(lm.model) if in_float32_on_a_cpu else nullcontext():
         for numbers in ranks.in_turn(batches, None):
             if numbers is not None:
                 written[numbers] = _fill_in(lm, tokenizer.size, tokens[numbers], uniforms[numbers], advance)

@@ -4,6 +4,7 @@ Logits are in bits here, since a CPU takes powers of 2 up to twice as fast as th
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from torch import Tensor
 BLOCK = 128  # tokens
 BITS_IN_A_NAT = math.log2(math.e)
 SAFE_LOGIT = 60  # its power leaves half of float32's range
+SAMPLED_SHARE, FEWEST_SAMPLED = 1 / 6, 4096  # tokens, for the tail's gradient
 
 
 def exponentiate(logits: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
@@ -26,7 +28,7 @@ def exponentiate(logits: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
 def top_tokens(logits: Tensor, count: int) -> Tensor:
     """Each row's likeliest tokens, best first. They all lie in the blocks with the highest maxima."""
     blocks = _in_blocks(logits, -math.inf)
-    best = blocks.amax(-1).topk(min(count, blocks.shape[1]), sorted=False).indices
+    best = _of_each_block(torch.amax, blocks).topk(min(count, blocks.shape[1]), sorted=False).indices
     places = _rows_of(blocks, best).flatten(1).topk(count).indices
     return best.gather(1, places // BLOCK) * BLOCK + places % BLOCK
 
@@ -39,13 +41,39 @@ def draw_tokens(logits: Tensor, uniforms: Tensor) -> Tensor:
     """
     exponentiate(logits, logits)
     blocks = _in_blocks(logits, 0.0)
-    block = _pick(blocks.sum(-1).float(), uniforms[:, :1])
+    block = _pick(_of_each_block(torch.sum, blocks).float(), uniforms[:, :1])
     return (block * BLOCK + _pick(_rows_of(blocks, block)[:, 0].float(), uniforms[:, 1:]))[:, 0]
 
 
+def repays_sampling(vocabulary: int) -> bool:
+    return vocabulary >= 2 * FEWEST_SAMPLED
+
+
+def sample_tail(shares: Tensor, errors: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+    """Some tokens, and their columns of `shares`, scaled so that a sum over them is unbiased.
+
+    Tokens that carry much of the positions' `errors` are certain, and the rest are drawn in proportion.
+    This is priority sampling (Duffield, Lund and Thorup, 2007).
+    """
+    masses, count = errors.abs() @ shares, max(FEWEST_SAMPLED, int(SAMPLED_SHARE * shares.shape[1]))
+    luck = 1 - torch.rand(len(masses), generator=torch.Generator().manual_seed(seed))
+    priorities, tokens = (masses / luck).topk(count + 1)
+    tokens, bar = tokens[:-1], priorities[-1]
+    scales = torch.where(masses[tokens] >= bar, 1, bar / masses[tokens])
+    return tokens, F.embedding(tokens, shares.T).mul_(scales[:, None]).T
+
+
 def _in_blocks(values: Tensor, filler: float) -> Tensor:
-    lacking = -values.shape[1] % BLOCK
-    return (F.pad(values, (0, lacking), value=filler) if lacking else values).unflatten(1, (-1, BLOCK))
+    if (lacking := -values.shape[1] % BLOCK) and values.is_contiguous():
+        values = F.pad(values, (0, lacking), value=filler)
+    elif lacking:
+        values = F.pad(values.T, (0, 0, 0, lacking), value=filler).T
+    return values.unflatten(1, (-1, BLOCK))
+
+
+def _of_each_block(reduce: Callable[[Tensor, int], Tensor], blocks: Tensor) -> Tensor:
+    """Where the logits lie token by token, torch is ten times as fast if the result does too."""
+    return reduce(blocks, 2) if blocks.is_contiguous() else reduce(blocks.permute(1, 2, 0), 1).T
 
 
 def _rows_of(blocks: Tensor, chosen: Tensor) -> Tensor:
