@@ -7,6 +7,7 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
+from numpy.typing import NDArray
 
 NAME = "random-1b"
 SHAPE = {
@@ -24,20 +25,29 @@ DOCUMENTS, MEDIAN_LENGTH = 1000, 1000
 
 def make(folder: Path, device: str) -> tuple[str, str]:
     """The model's folder and the text's file."""
-    config = transformers.AutoConfig.for_model("llama", **SHAPE, bos_token_id=0, eos_token_id=0)
+    words, rng = save_model(folder / NAME, SHAPE, device), np.random.default_rng(0)
+    lengths = rng.lognormal(np.log(MEDIAN_LENGTH), 1, DOCUMENTS).astype(int) + 1
+    texts = (text_of(words, length, rng) for length in lengths)
+    (folder / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return str(folder / NAME), str(folder / "text.jsonl")
+
+
+def text_of(words: NDArray[np.str_], length: int, rng: np.random.Generator) -> str:
+    return " ".join(words[rng.zipf(1.2, length) % len(words)])
+
+
+def save_model(folder: Path, shape: dict[str, int], device: str) -> NDArray[np.str_]:
+    """Gives the words of its tokenizer."""
+    config = transformers.AutoConfig.for_model("llama", **shape, bos_token_id=0, eos_token_id=0)
     torch.manual_seed(0)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder / NAME)
+    model.save_pretrained(folder)
     words = np.array(["<end>", "<unknown>", *(f"w{number}" for number in range(2, config.vocab_size))])
     backend = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({word: n for n, word in enumerate(words.tolist())}, "<unknown>")
     )
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
-    tokenizer.save_pretrained(folder / NAME)
-    rng = np.random.default_rng(0)
-    lengths = rng.lognormal(np.log(MEDIAN_LENGTH), 1, DOCUMENTS).astype(int) + 1
-    texts = (" ".join(words[2 + rng.zipf(1.2, length) % (len(words) - 2)]) for length in lengths)
-    (folder / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    return str(folder / NAME), str(folder / "text.jsonl")
+    tokenizer.save_pretrained(folder)
+    return words[2:]

@@ -63,6 +63,17 @@ def test_rows_taken_one_at_a_time_add_up_to_the_same_gradient(model_folder, arch
     torch.testing.assert_close(gradients(lm.model), gradients(reference), rtol=1e-3, atol=1e-4)
 
 
+def test_gradients_stay_true_when_the_keys_share_a_large_offset(model_folder):
+    lm, reference = load(model_folder("neox")), plain(model_folder("neox")).double()
+    for layer in (*lm.model.gpt_neox.layers, *reference.gpt_neox.layers):
+        layer.attention.query_key_value.bias.data.view(4, 3, 8)[:, 1, 2:] = 4096
+    rows, pieces = tiny.packed_rows([[20, 12], [32]], 32)
+    lm.scorer()(rows).objective.backward()
+    sum(nats_alone(reference, inputs, targets) for _, inputs, targets in pieces).backward()
+    found, true = (model.get_input_embeddings().weight.grad for model in (lm.model, reference))
+    assert (found - true).norm() < 1e-3 * true.norm()
+
+
 @pytest.mark.parametrize("window", [9, 16])
 def test_a_sliding_window_is_kept(tmp_path, window):
     changes = {"use_sliding_window": True, "sliding_window": window, "max_window_layers": 1}

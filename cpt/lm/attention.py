@@ -109,6 +109,10 @@ def _attend(
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     if torch.is_autocast_enabled(device := query.device.type):
         query, key, value = (part.to(torch.get_autocast_dtype(device)) for part in (query, key, value))
+    if key.dtype == torch.float32:
+        # Softmax ignores what all keys share, but it magnifies the rounding in a flash kernel's backward.
+        # In some models it is so large that a third of the gradient would be error.
+        key = key - key[:, :, :1].detach()
     scale, length = options.get("scaling") or query.shape[-1] ** -0.5, query.shape[2]
     if not options.get("dropout"):
         if query.is_cpu and query.dtype != torch.float32 and length <= LONGEST_IN_BLOCKS:

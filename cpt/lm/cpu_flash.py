@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-LONGEST_GROUP = 128  # tokens; short documents share a call, under a mask
+LONGEST_GROUP = 256  # tokens; short documents share a call, under a mask
 
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -42,20 +42,24 @@ def _gradients(
 
 
 def _calls(firsts: Tensor, dtype: torch.dtype) -> Iterator[tuple[tuple[slice, ...], Tensor | None]]:
-    if not firsts.any():
-        yield (slice(None),), None
+    if firsts.shape[1] <= LONGEST_GROUP or not firsts.any():
+        yield (slice(None),), _mask(firsts, dtype)
         return
     for number, row in enumerate(firsts):
         start, stops = 0, [*row.unique_consecutive()[1:].tolist(), len(row)]
         for stop, next_stop in zip(stops, [*stops[1:], math.inf], strict=True):
-            if next_stop - start <= LONGEST_GROUP:
-                continue
-            mask = None
-            if row[stop - 1] != start:
-                earlier = torch.arange(start, stop) < row[start:stop, None]
-                mask = torch.zeros_like(earlier, dtype=dtype).masked_fill_(earlier, -math.inf)
-            yield (slice(number, number + 1), slice(None), slice(start, stop)), mask
-            start = stop
+            if next_stop - start > LONGEST_GROUP:
+                place = slice(number, number + 1), slice(None), slice(start, stop)
+                yield place, _mask(row[None, start:stop] - start, dtype)
+                start = stop
+
+
+def _mask(firsts: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """Hides earlier documents. The kernel itself hides what lies ahead."""
+    if not firsts.any():
+        return None
+    earlier = torch.arange(firsts.shape[1]) < firsts[:, None, :, None]
+    return torch.where(earlier, -math.inf, 0.0).to(dtype)
 
 
 def _for_each_head(query: Tensor, *shared: Tensor) -> list[Tensor]:

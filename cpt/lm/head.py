@@ -139,7 +139,8 @@ class FusedHead:
         self.weight = torch.sub(weight, self.centre, out=torch.empty_like(weight, dtype=dtype))
         self.bias = None if linear.bias is None else linear.bias.detach().clone()
         # On a CPU, a chunk should stay in the cache, yet be long enough to repay reading the weights.
-        self.chunk = min(max(256, weight.shape[1]), 1024) if weight.is_cpu else 4096
+        vocabulary, width = weight.shape
+        self.chunk = min(max(256, width, 2**21 // vocabulary), 1024) if weight.is_cpu else 4096
         self.held: _HeadGradients | None = None
 
     def __call__(self, hidden: Tensor, *kinds: Targets, more: bool = False) -> tuple[Tensor, Judged]:

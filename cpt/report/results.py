@@ -1,13 +1,14 @@
 """From what was measured to what `results.json` says."""
 
+import json
 import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch.utils._pytree import tree_map_only
 
 from cpt import metrics
+from cpt.data.sources import BASE
 from cpt.keyed import make_key
 from cpt.metrics.bootstrap import interval, resampled_losses
 from cpt.metrics.text import MEASURES, Totals
@@ -21,7 +22,7 @@ def build_results(
     measured: Measurements, domains: list[str], tokens: dict[str, int], beta: int, entries: dict[str, Any]
 ) -> dict[str, Any]:
     trained = [name for name in domains if name in measured.cells]
-    stages, watch = ["base", *trained], [name for name in tokens if name not in domains]
+    stages, watch = [BASE, *trained], [name for name in tokens if name not in domains]
     scores = {name: [measured.total(stage, name).measures() for stage in stages] for name in tokens}
     R = {measure: {name: [s[measure] for s in scores[name]] for name in tokens} for measure in MEASURES}
     results = {
@@ -41,7 +42,7 @@ def build_results(
         "learning_curves": {name: curve for name, curve in measured.learning.items() if name in trained},
         "curves": {name: _curve(measured.curves[name]) for name in tokens if name in measured.curves},
     }
-    return tree_map_only(float, lambda value: value if math.isfinite(value) else None, results)
+    return json.loads(json.dumps(results), parse_constant=lambda _: None)  # JSON has no NaN or infinity
 
 
 def _from_r(R: dict[str, dict[str, list[float]]], trained: list[str], watch: list[str]) -> dict[str, Any]:
