@@ -8,6 +8,7 @@ from cpt.lm.model import LanguageModel
 CPU_CACHE_BYTES = 2**30  # of keys and values, in sampling
 CPU_SHARE, FEWEST_CPU_BYTES = 0.3, 2**28  # for activations, beside what the weights and the optimizer take
 CPU_TOKENS = 2048  # larger micro-batches are no faster on a CPU
+QUICK_CPU_TOKENS = 1024  # smaller ones are slower, so these may take as much as the weights and the optimizer
 GPU_SHARE = 0.5  # of the memory that the weights and the optimizer leave
 BYTES_FOR_A_PARAMETER = 18  # float32 weight, gradient and two moments, and a 16-bit copy
 BYTES_FOR_A_UNIT = 80  # what a layer keeps for backward, for each token and unit of its width
@@ -60,6 +61,7 @@ def micro_batch_tokens(lm: LanguageModel, row_length: int) -> int:
         token_bytes += vocabulary * BYTES_FOR_A_LOGIT
 
     if model.device.type != "cuda":
-        room = max(FEWEST_CPU_BYTES, CPU_SHARE * _weight_bytes(lm))
+        weights = _weight_bytes(lm)
+        room = max(FEWEST_CPU_BYTES, CPU_SHARE * weights, min(weights, QUICK_CPU_TOKENS * token_bytes))
         return max(1, min(CPU_TOKENS, int(room / token_bytes)))
     return max(1, int(_spare_bytes(lm) / token_bytes))
