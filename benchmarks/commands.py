@@ -11,7 +11,7 @@ import numpy as np
 from tabulate import tabulate
 
 from benchmarks import random_model
-from benchmarks.processes import Cost, measure
+from benchmarks.processes import measure
 from cpt.replay.strategies import Name
 
 TINY = {
@@ -82,17 +82,16 @@ def write_job(folder: Path, size: Size) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=COMMANDS, default=list(COMMANDS))
-    names, costs = parser.parse_args().only, dict[str, list[Cost]]()
+    seconds: dict[str, list[float]] = {name: [] for name in parser.parse_args().only}
     for size in SIZES.values():
         with tempfile.TemporaryDirectory() as temporary:
             write_job(Path(temporary), size)
-            for name in names:
+            for name, times in seconds.items():
                 cost = measure([sys.executable, "-m", "cpt", *COMMANDS[name]], Path(temporary))
-                costs.setdefault(name, []).append(cost)
+                times.append(cost.seconds)
                 print(f"{name}: {cost.seconds:.1f} s", file=sys.stderr, flush=True)
-    rows = [[name, *(value for cost in costs[name] for value in cost[:2])] for name in names]
-    headers = ["", *(f"{size}, {unit}" for size in SIZES for unit in ("seconds", "peak MB"))]
-    print(tabulate(rows, headers, "github", floatfmt=["", *[".1f", ",.0f"] * len(SIZES)]))
+    rows = [[name, *times] for name, times in seconds.items()]
+    print(tabulate(rows, ["", *(f"{size}, seconds" for size in SIZES)], "github", floatfmt=".1f"))
 
 
 if __name__ == "__main__":
