@@ -63,8 +63,10 @@ def test_rows_taken_one_at_a_time_add_up_to_the_same_gradient(model_folder, arch
     torch.testing.assert_close(gradients(lm.model), gradients(reference), rtol=1e-3, atol=1e-4)
 
 
-def test_gradients_stay_true_when_the_keys_share_a_large_offset(model_folder):
+@pytest.mark.parametrize("longest_own", [math.inf, 8])  # as with a sliding window
+def test_gradients_stay_true_when_the_keys_share_a_large_offset(model_folder, longest_own):
     lm, reference = load(model_folder("neox")), plain(model_folder("neox")).double()
+    lm.longest_own_attention = longest_own
     for layer in (*lm.model.gpt_neox.layers, *reference.gpt_neox.layers):
         layer.attention.query_key_value.bias.data.view(4, 3, 8)[:, 1, 2:] = 4096
     rows, pieces = tiny.packed_rows([[20, 12], [32]], 32)

@@ -1,7 +1,6 @@
 """What a contender is asked to do, and the stopwatch by which it answers."""
 
 import json
-import resource
 import signal
 import sys
 import time
@@ -47,7 +46,8 @@ class Stopwatch:
         if DEVICE == "cuda":
             torch.cuda.synchronize()
         seconds = time.perf_counter() - self.started
-        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        # `getrusage` would give at least the parent's peak.
+        host = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
         peak = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else host
         Path("answer.json").write_text(json.dumps({"seconds": seconds, "megabytes": peak / 2**20} | facts))
         signal.raise_signal(signal.SIGSTOP)

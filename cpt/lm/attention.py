@@ -106,14 +106,11 @@ def _attend(
         mixed = F.scaled_dot_product_attention(grouped, key, value, scale=options.get("scaling"))
         return mixed.reshape(len(query), 1, query.shape[1], -1), None
     if not isinstance(documents := attention_mask, Documents):
+        key = _centred(key) if torch.is_grad_enabled() else key
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     if torch.is_autocast_enabled(device := query.device.type):
         query, key, value = (part.to(torch.get_autocast_dtype(device)) for part in (query, key, value))
-    if key.dtype == torch.float32:
-        # Softmax ignores what all keys share, but it magnifies the rounding in a flash kernel's backward.
-        # In some models it is so large that a third of the gradient would be error.
-        key = key - key[:, :, :1].detach()
-    scale, length = options.get("scaling") or query.shape[-1] ** -0.5, query.shape[2]
+    key, scale, length = _centred(key), options.get("scaling") or query.shape[-1] ** -0.5, query.shape[2]
     if not options.get("dropout"):
         if query.is_cpu and query.dtype != torch.float32 and length <= LONGEST_IN_BLOCKS:
             return _in_blocks(query * scale, key, value, documents), None
@@ -123,6 +120,14 @@ def _attend(
             return _flash(query, key, value, documents, scale), None
     bias = documents.bias(slice(None), slice(None), query.dtype) if documents.packed else None
     return sdpa_attention_forward(module, query, key, value, bias, **options)
+
+
+def _centred(key: Tensor) -> Tensor:
+    """Softmax ignores what all keys share, but it magnifies the rounding in a flash kernel's backward.
+
+    In some models it is so large that half of the gradient would be error.
+    """
+    return key - key[:, :, :1].detach() if key.dtype == torch.float32 else key
 
 
 def _in_blocks(query: Tensor, key: Tensor, value: Tensor, documents: Documents) -> Tensor:

@@ -142,6 +142,7 @@ class FusedHead:
         vocabulary, width = weight.shape
         self.chunk = min(max(256, width, 2**21 // vocabulary), 1024) if weight.is_cpu else 4096
         self.held: _HeadGradients | None = None
+        self._room = self.weight.new_empty(0)
 
     def __call__(self, hidden: Tensor, *kinds: Targets, more: bool = False) -> tuple[Tensor, Judged]:
         """The summed loss, which carries the gradient, and its details, which don't.
@@ -158,9 +159,8 @@ class FusedHead:
         return total, Judged(*details)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """In bits, up to an offset in each row."""
-        room = self.weight.new_empty(len(hidden) * len(self.weight))
-        return self._logits(hidden.float(), self._laid_out(room, len(hidden)))
+        """In bits, up to an offset in each row. They are valid only until the head's next use."""
+        return self._logits(hidden.float(), self._laid_out(self._room_for(len(hidden)), len(hidden)))
 
     def predict(self, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """The likeliest tokens and their probabilities, computed as the loss will compute them."""
@@ -179,7 +179,7 @@ class FusedHead:
     ) -> Iterator[tuple[slice, Judged, Errors | None]]:
         """Judges consecutive chunks of the positions. It must run without autograd and autocast."""
         lengths = lengths or [len(part) for part in hidden.split(self.chunk)]
-        logits = self.weight.new_empty(max(lengths) * len(self.weight))
+        logits = self._room_for(max(lengths))
         shares = logits if self.logit_map.cap is None else torch.empty_like(logits)  # a cap needs both
         span = slice(0, 0)
         for length in lengths:
@@ -206,6 +206,13 @@ class FusedHead:
             # The tail's error scales the narrow side of each product, which saves a pass over the logits.
             back = (chosen_errors[..., None] * rows).sum(1) + tail_errors * (tail_shares @ tail_rows)
             yield span, judged, Errors(chosen_errors, tail_errors, tail_shares, back, sample)
+
+    def _room_for(self, positions: int) -> Tensor:
+        """It is kept, since a block this large would come fresh from the system each time."""
+        if len(self._room) < (size := positions * len(self.weight)):
+            del self._room
+            self._room = self.weight.new_empty(size)
+        return self._room
 
     def _laid_out(self, room: Tensor, positions: int) -> Tensor:
         tokens = len(self.weight)
