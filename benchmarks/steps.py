@@ -101,17 +101,17 @@ def race(job: Job, names: list[str], folder: Path, at_once: int) -> None:
             return true_loss(model, Rows(**torch.load(folder / f"{strategy}.pt")))
         return true_loss(model, Rows(first, F.pad(first[:, 1:], (0, 1), value=PADDING), positions))
 
-    most = 1 / np.median([np.dot(lap["limit"], operations) for lap in chain(*timed.values())])
     stock, rows = timed.get("stock", next(iter(timed.values()))), []
     for name, own in timed.items():
         program, *features = CONTENDERS[name]
         error = laps[name][0]["loss"] - expected_loss(features[0] if program == "ours" else None)
         speed = job.batch_size * job.seq_len / np.median([lap["seconds"] for lap in own])
+        most = 1 / np.median([np.dot(lap["limit"], operations) for lap in own])  # the machine's speed wanders
         ratio = np.median([other["seconds"] / lap["seconds"] for lap, other in zip(own, stock, strict=True)])
         memory = [own[-1]["megabytes"], own[-1]["megabytes"] / stock[-1]["megabytes"]]
         verdict = f"{error:+.4f}" + ", WRONG" * (not abs(error) <= LOSS_TOLERANCE)
         rows.append([name, speed, ratio, speed / most, speed * sum(operations) / 1e12, *memory, verdict])
-    print(f"\n{Path(job.model).name}, {job.batch_size} x {job.seq_len}, {job.precision}; limit {most:,.0f}")
+    print(f"\n{Path(job.model).name}, {job.batch_size} x {job.seq_len}, {job.precision}")
     headers = ["", "tokens/s", "speed", "of the limit", "TFLOP/s", "peak MB", "memory", "loss less float32's"]
     formats = ["", ",.0f", ".2f", ".0%", ".3g", ",.0f", ".2f"]
     print(tabulate(rows, headers, "github", floatfmt=formats, disable_numparse=[7]), flush=True)

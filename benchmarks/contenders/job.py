@@ -1,5 +1,6 @@
 """What a contender is asked to do, and the stopwatch by which it answers."""
 
+import ctypes
 import json
 import signal
 import sys
@@ -12,6 +13,7 @@ import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WARM_STEPS = 2  # for compiling, the optimizer's state and the heap's growth
+M_MMAP_MAX = -4  # from malloc.h
 
 
 @dataclass
@@ -56,9 +58,11 @@ class Stopwatch:
 
 def tune_process() -> None:
     """What cpt does for its own process on a CPU, an expert can do for a peer's."""
-    from cpt.allocator import keep_freed_memory
+    from cpt.allocator import M_TRIM_THRESHOLD
     from cpt.lm.products import prefer_onednn
 
-    keep_freed_memory()
+    # A peer's whole logits are too large for cpt's setting to keep, so it keeps blocks of any size.
+    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
     if DEVICE == "cpu":
         prefer_onednn()
