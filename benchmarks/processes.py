@@ -9,8 +9,6 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-UNTUNED = dict(os.environ)  # as it was before this process tuned its own allocator
-
 
 class Cost(NamedTuple):
     seconds: float
@@ -46,5 +44,5 @@ def turns(command: list[str], folder: Path, variables: dict[str, str]) -> Genera
 
 def _start(command: list[str], folder: Path, log: IO[str], **variables: str) -> subprocess.Popen[bytes]:
     paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = UNTUNED | variables | {"PYTHONPATH": os.pathsep.join(paths)}
+    environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(paths)}
     return subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, env=environment)

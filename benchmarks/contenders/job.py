@@ -48,12 +48,15 @@ class Stopwatch:
         if DEVICE == "cuda":
             torch.cuda.synchronize()
         seconds = time.perf_counter() - self.started
-        # `getrusage` would give at least the parent's peak.
-        host = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-        peak = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else host
+        peak = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else _host_peak()
         Path("answer.json").write_text(json.dumps({"seconds": seconds, "megabytes": peak / 2**20} | facts))
         signal.raise_signal(signal.SIGSTOP)
         self.started = time.perf_counter()
+
+
+def _host_peak() -> int:
+    """In bytes. `getrusage` would give at least the parent's peak."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
 def tune_process() -> None:
@@ -62,7 +65,8 @@ def tune_process() -> None:
     from cpt.lm.products import prefer_onednn
 
     # A peer's whole logits are too large for cpt's setting to keep, so it keeps blocks of any size.
-    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
-    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
     if DEVICE == "cpu":
         prefer_onednn()
